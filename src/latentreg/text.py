@@ -1,12 +1,45 @@
 """Numbers, names and tables as plain text."""
 
 import html
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import pandas as pd
 
-from latentreg.errors import printable
+from latentreg.errors import DataError, listing, printable
+
+Patterns = str | Sequence[str] | None
+
+
+def _matching(option: str, patterns: str | Sequence[str], terms: list[str]) -> set[str]:
+    found: set[str] = set()
+    for pattern in patterns if isinstance(patterns, list | tuple) else [patterns]:
+        if not isinstance(pattern, str):
+            raise DataError(f"{option}= takes a regular expression, or a list of them, not {pattern!r}.")
+        as_written = [term for term in terms if pattern in term]
+        found.update(as_written)
+        try:
+            found.update(filter(re.compile(pattern).search, terms))
+        except re.error as error:
+            if not as_written:
+                raise DataError(f"{option}={pattern!r} is not a regular expression: {error}.") from error
+    return found
+
+
+def kept_terms(terms: Iterable[str], keep: Patterns, drop: Patterns) -> list[str]:
+    """The terms, in their own order, that match one of `keep` and none of `drop`.
+
+    A pattern is a regular expression that may match anywhere in a term. It also matches as it is written, because
+    terms such as C(year) and I(age**2) are full of special characters.
+    """
+    terms = list(terms)
+    wanted = set(terms) if keep is None else _matching("keep", keep, terms)
+    if drop is not None:
+        wanted -= _matching("drop", drop, terms)
+    if terms and not wanted:
+        raise DataError(f"keep= and drop= leave no term. The terms are {listing(terms, 12)}.")
+    return [term for term in terms if term in wanted]
 
 
 def number_text(value: float, digits: int = 5) -> str:
