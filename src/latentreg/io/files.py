@@ -64,6 +64,8 @@ class File:
         The name of a workbook's sheet.
     missing : list, optional
         Further cell values that mean "no value", such as 999999.
+    catalog : str or Path, optional
+        The `.sas7bcat` file that holds the value labels of a SAS file.
     """
 
     path: FilePath
@@ -72,6 +74,7 @@ class File:
     encoding: str | None = None
     sheet: str | None = None
     missing: Sequence[str | float] = ()
+    catalog: FilePath | None = None
     _stamps: list[Stamp] = field(default_factory=list, init=False, repr=False, compare=False)  # one for each reading
 
     def __post_init__(self) -> None:
@@ -83,6 +86,7 @@ class File:
             object.__setattr__(self, "missing", [self.missing])
         allowed = {
             "sheet": self.suffix in WORKBOOKS,
+            "catalog": self.suffix in (".sas7bdat", ".xpt"),
             "delimiter": self.is_delimited,
             "encoding": self.is_delimited or (self.suffix in PACKAGES and self.suffix != ".por"),
         }
@@ -93,6 +97,10 @@ class File:
     @property
     def _path(self) -> Path:
         return Path(self.path).expanduser()
+
+    @property
+    def _catalog(self) -> Path | None:
+        return None if self.catalog is None else Path(self.catalog).expanduser().absolute()
 
     @property
     def suffix(self) -> str:
@@ -138,7 +146,7 @@ class File:
             from latentreg.io.parquet_files import read_parquet
 
             return read_parquet(self._path, wanted, whole)
-        return read_package(self._path, wanted, whole, self.encoding)
+        return read_package(self._path, wanted, whole, self.encoding, self._catalog)
 
     def _columns(self, wanted: Wanted, whole: bool = False) -> FileColumns:
         if str(self.path) != "-" and not self._path.exists():
@@ -170,9 +178,12 @@ class File:
             sheet.uses[name].name if name in sheet.uses else name: name for name in sheet.names if name not in hidden
         }
         # The program may have moved to another folder by the time that it asks for a further column.
-        source = self if self._is_stream else replace(self, path=self._path.absolute())
+        source = self if self._is_stream else replace(self, path=self._path.absolute(), catalog=self._catalog)
         store = Store(partial(source._column, columns, names, wanted, stamp), list(names), len(sheet.table))
         store.first_row = 1
+        store.value_labels = {
+            name: sheet.variables[own].value_labels for name, own in names.items() if own in sheet.variables
+        }
         return Table(store)
 
     def _column(self, columns: FileColumns, names: dict[str, str], wanted: Wanted, stamp: Stamp, name: str) -> Stored:

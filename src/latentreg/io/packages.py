@@ -37,7 +37,7 @@ def _refuse_several_data_sets(path: Path) -> None:
         raise DataError(f"{path.name} holds {count} data sets. Export the one that you need to a file of its own.")
 
 
-def read_package(path: Path, wanted: Wanted, whole: bool, encoding: str | None) -> Sheet:
+def read_package(path: Path, wanted: Wanted, whole: bool, encoding: str | None, catalog: Path | None = None) -> Sheet:
     """If `whole`, codes for missing values are kept."""
     pyreadstat, suffix = require("pyreadstat", "files"), path.suffix.lower()
     read = partial(getattr(pyreadstat, PACKAGES[suffix]), str(path), **({"encoding": encoding} if encoding else {}))
@@ -55,10 +55,11 @@ def read_package(path: Path, wanted: Wanted, whole: bool, encoding: str | None) 
         )
     except (pyreadstat.ReadstatError, pyreadstat.PyreadstatError, UnicodeError, OverflowError) as error:
         raise DataError(f"Cannot read {path.name}: {error}") from None
+    value_labels = metadata.variable_value_labels if catalog is None else _catalogued(catalog, metadata, encoding)
     variables = {
         name: Variable(
             metadata.column_names_to_labels.get(name),
-            metadata.variable_value_labels.get(name, {}),
+            value_labels.get(name, {}),
             [(codes["lo"], codes["hi"]) for codes in metadata.missing_ranges.get(name, ())],
             name in metadata.missing_user_values,
             metadata.original_variable_types.get(name) if suffix == ".dta" else None,
@@ -70,6 +71,20 @@ def read_package(path: Path, wanted: Wanted, whole: bool, encoding: str | None) 
         for name in frame
     }
     return Sheet(names, pa.table(columns), uses, title=metadata.file_label, variables=variables)
+
+
+def _catalogued(catalog: Path, metadata: Any, encoding: str | None) -> dict[str, dict[Any, str]]:
+    """SAS keeps value labels in a file of their own, under the name of each column's format."""
+    pyreadstat = require("pyreadstat", "files")
+    try:
+        formats = pyreadstat.read_sas7bcat(str(catalog), encoding=encoding)[1].value_labels
+    except (pyreadstat.ReadstatError, pyreadstat.PyreadstatError, UnicodeError) as error:
+        raise DataError(f"Cannot read {catalog.name}: {error}") from None
+    labels = {name.upper(): each for name, each in formats.items()}
+    return {
+        column: labels.get((written or "").rstrip("0123456789.").upper(), {})  # the digits are a width
+        for column, written in metadata.original_variable_types.items()
+    }
 
 
 def _column(values: pd.Series, variable: Variable, is_single: bool) -> Any:

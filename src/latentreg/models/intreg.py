@@ -2,12 +2,28 @@
 
 from dataclasses import dataclass
 
+from latentreg.errors import DataError
 from latentreg.fitting.location import CensoredLocation
 from latentreg.fitting.model import Model
 from latentreg.fitting.specification import Specification
 from latentreg.fitting.wording import BRACKETED
 from latentreg.models.random_intercept import RandomIntercept
+from latentreg.sample.brackets import Brackets, given_brackets
 from latentreg.sample.recording import Intervals
+
+
+def _rule(spec: Specification) -> Intervals:
+    option, (first, *others) = spec.options.get("brackets"), spec.outcomes
+    if others:
+        if option is not None:
+            raise DataError('brackets= explains one column of codes or labels, as in "income ~ x", and not two ends.')
+        return Intervals(spec.outcomes, logged=spec.family.logged)
+    if not first.is_column:
+        raise DataError(
+            f"{first.text} is not a column of brackets. Name the column as it stands, with "
+            'dist="lognormal" for its logarithm, or give two ends, as in "lower + upper ~ x".'
+        )
+    return Brackets(spec.outcomes, logged=spec.family.logged, given={} if option is None else given_brackets(option))
 
 
 @dataclass(frozen=True)
@@ -18,7 +34,11 @@ class IntervalRegression(CensoredLocation):
 
     @classmethod
     def specified(cls, spec: Specification) -> Model:
-        encoder = spec.encoder(Intervals(spec.outcomes, logged=spec.family.logged))
+        encoder = spec.encoder(_rule(spec))
         if spec.sampling.group:
             return RandomIntercept(encoder, spec.normal_family, without_effects=cls)
         return cls(encoder, spec.family)
+
+    def facts(self) -> dict[str, str]:
+        rule = self.encoder.rule
+        return super().facts() | ({"Brackets": rule.description} if isinstance(rule, Brackets) else {})

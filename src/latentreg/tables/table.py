@@ -71,6 +71,7 @@ class Store:
         self.fetch, self.names, self.length, self.index = fetch, names, length, index
         self.converted: dict[str, Stored] = {}
         self.first_row = 0  # the number by which messages call the first row
+        self.value_labels: dict[str, dict[Any, str]] = {}  # what a file says that each column's codes stand for
         self.place = ""  # which part of a larger table this is
 
     def __getitem__(self, name: str) -> Stored:
