@@ -15,6 +15,7 @@ class Wording:
     bracketed: str | None = None
     unselected: str | None = None
     left_limit: str = "left"
+    logarithm_of: str = "{y}"  # what the coefficients of a logged model are logarithms of
     # What the outcome's coefficients describe, if that is nothing that least squares estimates.
     unlike_least_squares: str | None = None
 

@@ -113,4 +113,10 @@ class Fitted:
     @property
     def default_kind(self) -> str:
         """The prediction that reports show: the model's usual one, unless that needs limits that are unknown."""
-        return "latent" if self.estimate.unknown_limits else self.model.default_effect
+        return self.default_kind_with(None, None)
+
+    def default_kind_with(self, left: Any, right: Any) -> str:
+        """The same, where the user may have supplied those limits."""
+        if self.estimate.unknown_limits and left is None and right is None:
+            return "latent"
+        return self.model.default_effect

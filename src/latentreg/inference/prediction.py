@@ -61,7 +61,7 @@ def spread_over(table: Table, part: Table, values: PerRow, fill: Any = np.nan) -
     return whole
 
 
-def _row_forms(layout: Layout, encoded: Encoded, first: dict[str, PerRow], matrix: Array) -> Array:
+def row_forms(layout: Layout, encoded: Encoded, first: dict[str, PerRow], matrix: Array) -> Array:
     """g' M g for each row's gradient, from its derivatives in the predictors."""
     total = np.zeros(len(encoded.table))
     ones = Matrix(np.ones((1, len(total))), 1)
@@ -123,7 +123,7 @@ class Prediction:
     ) -> dict[str, Array]:
         model, covariance = self.predictor.model, confidence.covariance
         terms: Derivatives = self.predictor.derivatives(function, encoded.predictors)
-        forms = partial(_row_forms, model.layout, encoded, terms.first)
+        forms = partial(row_forms, model.layout, encoded, terms.first)
         along = partial(_row_slopes, model.layout, encoded, terms.first)
         error, df = covariance.std_errors(forms), covariance.degrees_of_freedom(forms)
         if not (error > 0).all():  # a prediction that has rounded to its limit does not move at all
@@ -163,11 +163,17 @@ def on_each_partition(frame: Any, finish: Callable[[Any], Any]) -> Any:
     return frame.map_partitions(finish, meta=finish(frame._meta)) if hasattr(frame, "map_partitions") else finish(frame)
 
 
+def without_undetermined(frame: Any) -> Any:
+    """Turn the column that marks undetermined rows into a warning."""
+    if "undetermined" not in frame.columns:
+        return frame
+    if count := int(frame["undetermined"].sum()):
+        warn(f"{count:,} {UNDETERMINED}")
+    return frame.drop(columns="undetermined")
+
+
 def finish_prediction(kind: str, frame: Any) -> Any:
-    if "undetermined" in frame.columns:
-        if count := int(frame["undetermined"].sum()):
-            warn(f"{count:,} {UNDETERMINED}")
-        frame = frame.drop(columns="undetermined")
+    frame = without_undetermined(frame)
     return frame if "std_error" in frame.columns else frame["estimate"].rename(kind)
 
 

@@ -121,7 +121,7 @@ def _section(title: str, build: Callable[[Fitted], list[str]], fitted: Fitted) -
     return [f"<h2>{title}</h2>", *body]
 
 
-def report(fitted: Fitted, tests: Sequence[TestResult]) -> str:
+def report(fitted: Fitted, tests: Sequence[TestResult], reword: Callable[[str], str] | None = None) -> str:
     counts, outcome, words = fitted.estimate.counts, fitted.model.encoder.rule.name, fitted.model.wording
     title = escape(printable(f"{fitted.model.title}: {outcome}"))
     sections = {"Beside least squares": _beside_least_squares} if words.unlike_least_squares is None else {}

@@ -2,6 +2,7 @@
 
 import textwrap
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from latentreg.errors import printable
 from latentreg.fitting.parameterised import Range
 from latentreg.inference.fitted import Fitted
 from latentreg.inference.parameters import AUXILIARY
+from latentreg.inference.ratios import log_of_base
 from latentreg.inference.statistics import information_criteria, r_squared
 from latentreg.inference.wald import TestResult
 from latentreg.options import Form
@@ -62,7 +64,14 @@ def _reference_text(covariance: Covariance) -> str:
     return f"t with {degrees}{corrections}"
 
 
-def facts(fitted: Fitted) -> dict[str, str]:
+def _logarithms_text(fitted: Fitted, as_ratios: bool) -> str:
+    subject = fitted.model.wording.logarithm_of.format(y=fitted.model.encoder.rule.name)
+    if as_ratios:
+        return f"ratios: one more unit multiplies {subject} by this"
+    return f"logarithms: one more unit multiplies {subject} by exp(estimate)"
+
+
+def facts(fitted: Fitted, as_ratios: bool = False) -> dict[str, str]:
     """What was fitted, and to which rows."""
     model, result, options = fitted.model, fitted.estimate, fitted.request.options
     family, sampling, integration = model.family, model.encoder.sampling, result.integration
@@ -74,6 +83,7 @@ def facts(fitted: Fitted) -> dict[str, str]:
         **model.facts(),
         "Limits": _limits_text(fitted),
         "Errors": model.assumes_error_law and (f"{family.name} ({family.shape:g} df)" if family.shape else family.name),
+        "Coefficients": model.encoder.rule.logged and _logarithms_text(fitted, as_ratios),
         "Subset": sampling.subset,
         "Observations": counts_text(fitted),
         "Rows left out": _left_out_text(result.counts.left_out),
@@ -100,15 +110,29 @@ def fit_statistics(fitted: Fitted) -> dict[str, str]:
     return shown | ({} if np.isnan(share := r_squared(fitted)) else {"Latent R-squared": f"{share:.4f}"})
 
 
-def parameter_rows(fitted: Fitted, level: float) -> list[list[str]]:
+def _with_ratios(fitted: Fitted, columns: dict[str, Any]) -> dict[str, Any]:
+    """The outcome's coefficients as ratios, with errors by the delta method. Their tests are still of no effect."""
+    unit, rows = log_of_base(fitted.model), fitted.parameters.outcome
+    with np.errstate(over="ignore"):
+        for name in ("estimate", "conf_low", "conf_high"):
+            columns[name][rows] = np.exp(unit * columns[name][rows])
+    columns["std_error"][rows] *= unit * columns["estimate"][rows]
+    return columns
+
+
+def parameter_rows(fitted: Fitted, level: float, as_ratios: bool = False) -> list[list[str]]:
     columns = fitted.parameters.columns(level)
+    if as_ratios:
+        columns = _with_ratios(fitted, columns)
     statistic = "z" if fitted.estimate.covariance.df == np.inf else "t"
     rows = [["", "estimate", "std. error", statistic, "p", f"[{100 * level:g}% conf.", "interval]"]]
     equations = np.array(columns["equation"])
     several = len(set(columns["equation"]) - {AUXILIARY}) > 1
     for equation in dict.fromkeys(columns["equation"]):
         members = np.flatnonzero(equations == equation)
-        if several or equation == AUXILIARY:
+        if as_ratios and equation == "outcome":
+            rows.append(["outcome, as ratios" if several else "as ratios", *[""] * 6])
+        elif several or equation == AUXILIARY:
             rows.append([printable(_HEADINGS.get(equation, equation)), *[""] * 6])
         for at in members[:MOST_ROWS]:
             term = columns["term"][at]
@@ -129,10 +153,12 @@ def parameter_rows(fitted: Fitted, level: float) -> list[list[str]]:
     return rows
 
 
-def summary(fitted: Fitted, tests: Sequence[TestResult], level: float, with_notes: bool) -> Text:
-    header, *body = aligned(parameter_rows(fitted, level))
+def summary(
+    fitted: Fitted, tests: Sequence[TestResult], level: float, with_notes: bool, as_ratios: bool = False
+) -> Text:
+    header, *body = aligned(parameter_rows(fitted, level, as_ratios))
     rule = "-" * len(header)
-    described = aligned([[f"{name}:", value] for name, value in facts(fitted).items()], left=2)
+    described = aligned([[f"{name}:", value] for name, value in facts(fitted, as_ratios).items()], left=2)
     statistics = "   ".join(f"{name}: {value}" for name, value in fit_statistics(fitted).items())
     notes = [
         textwrap.fill(f"Note: {printable(note)}", 100, subsequent_indent="      ") for note in fitted.estimate.notes

@@ -10,12 +10,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from latentreg.arrays import Array, PerRow
+from latentreg.errors import DataError
 from latentreg.formula.design import Design, Values
 from latentreg.inference.prediction import Target
 from latentreg.inference.predictor import BLIND, Encoded, Predictor, constant
 from latentreg.likelihoods.derivatives import Derivatives
 from latentreg.solve.matrix import Matrix
 from latentreg.solve.objective import per_row
+from latentreg.tables.columns import Labels
 from latentreg.tables.table import Table
 
 AMOUNT = "amount"  # McDonald and Moffitt's part of an effect: P(inside) times the change in E[y | inside]
@@ -31,6 +33,44 @@ class Effect(NamedTuple):
     name: str
     levels: tuple[Any, ...] = ()
     of_term: bool = False  # `name` is a derived factor, such as I(age > 65), which is set directly
+
+
+@dataclass(frozen=True)
+class Measure:
+    """Whether an effect relates proportional changes: of the prediction, and of the variable."""
+
+    of_prediction: bool = False
+    of_variable: bool = False
+
+    @property
+    def is_plain(self) -> bool:
+        return not (self.of_prediction or self.of_variable)
+
+    @property
+    def slope_name(self) -> str:
+        if self.of_prediction:
+            return "elasticity" if self.of_variable else "semi-elasticity"
+        return "slope in log" if self.of_variable else "slope"
+
+    def contrast_name(self, level: Any, base: Any) -> str:
+        return f"log({level} / {base})" if self.of_prediction else f"{level} - {base}"
+
+
+PLAIN = Measure()
+# Stata's names, in which e stands for a proportional change.
+MEASURES = {"dydx": PLAIN, "eyex": Measure(True, True), "eydx": Measure(True, False), "dyex": Measure(False, True)}
+
+
+def logarithm(terms: Derivatives, kind: str) -> Derivatives:
+    """The logarithm of a prediction, by the chain rule."""
+    if np.any(terms.value <= 0):
+        raise DataError(
+            f"The {kind} prediction is {np.nanmin(terms.value):.4g} in some rows, but a proportional change needs a "
+            'positive one. Choose another kind=, or at="means", or use slope="dyex".'
+        )
+    first = {name: slope / terms.value for name, slope in terms.first.items()}
+    second = {(one, other): h / terms.value - first[one] * first[other] for (one, other), h in terms.second.items()}
+    return Derivatives(np.log(terms.value), first, second)
 
 
 @dataclass(frozen=True)
@@ -91,10 +131,12 @@ class BlockEffects:
     target: Target
     encoded: Encoded
     weights: Array | None
+    measure: Measure = PLAIN
 
     def _derivatives(self, kind: str, predictors: dict[str, PerRow], twice: bool = False) -> Derivatives:
         function = Target(kind, self.target.at).function(self.predictor.model, self.encoded.limits)
-        return self.predictor.derivatives(function, predictors, self.predictor.equations if twice else ())
+        terms = self.predictor.derivatives(function, predictors, self.predictor.equations if twice else ())
+        return logarithm(terms, kind) if self.measure.of_prediction else terms
 
     def _weighted(self, term: PerRow) -> Array:
         return per_row(term, self.weights, len(self.encoded.table))
@@ -137,7 +179,20 @@ class BlockEffects:
         """The effect of each variable in `units`, which holds their spreads."""
         if not units:
             return {}
-        terms, model = self._slopes_in_predictors(), self.predictor.model
+        terms = self._slopes_in_predictors()
+        if not self.measure.of_variable:
+            return self._slopes(terms, units)
+        return {name: self._slopes(self._times(name, terms), {name: unit})[name] for name, unit in units.items()}
+
+    def _times(self, variable: str, terms: Derivatives) -> Derivatives:
+        """A slope in log x is x times the slope in x."""
+        if isinstance(column := self.encoded.table[variable], Labels):
+            raise DataError(f"{variable!r} has no natural zero, and so no elasticity. Leave it out of variables=.")
+        first, second = ({key: column * d for key, d in part.items()} for part in (terms.first, terms.second))
+        return Derivatives(terms.value, first, second)
+
+    def _slopes(self, terms: Derivatives, units: dict[str, float]) -> dict[str, RowEffects]:
+        model = self.predictor.model
         effects = dict.fromkeys(units, RowEffects(0.0, np.zeros(model.layout.size)))
         for name in (name for name in self.predictor.equations if name in terms.first):
             design = model.encoder.designs[name]

@@ -8,12 +8,13 @@ import numpy as np
 
 from latentreg.arrays import Array, PerRow
 from latentreg.errors import DataError
-from latentreg.inference.averages.effects import AMOUNT, BlockEffects, Effect, RowEffects
+from latentreg.inference.averages.effects import AMOUNT, PLAIN, BlockEffects, Effect, Measure, RowEffects, logarithm
 from latentreg.inference.averages.population import Group
 from latentreg.inference.averages.variables import Variables, is_same_in_every_row
 from latentreg.inference.intervals import SigmaLimits, Support
 from latentreg.inference.prediction import Target, spread_over
 from latentreg.inference.predictor import Encoded, Predictor, constant
+from latentreg.likelihoods.derivatives import Derivatives
 from latentreg.tables.columns import Labels
 from latentreg.tables.table import Table
 
@@ -39,6 +40,7 @@ class GroupEffects:
     fixed: Mapping[str, Any] = field(default_factory=dict)  # variables that are set to one value in every row
     splits: bool = False  # into probability and amount parts
     sigma_limits: SigmaLimits | None = None
+    measure: Measure = PLAIN
 
     def __call__(self, group: Group) -> dict[Name, RowEffects]:
         group = self._with_values(group, self.fixed)
@@ -70,7 +72,7 @@ class GroupEffects:
 
     def _block(self, target: Target, group: Group, encoded: Encoded) -> BlockEffects:
         weights = None if group.weights is None else group.weights[group.table.places_of(encoded.table)]
-        return BlockEffects(self.predictor, target, encoded, weights)
+        return BlockEffects(self.predictor, target, encoded, weights, self.measure)
 
     @staticmethod
     def _in_all_rows(group: Group, encoded: Encoded, values: PerRow, at_limit: PerRow) -> Array:
@@ -81,8 +83,16 @@ class GroupEffects:
 
     def _level(self, target: Target, group: Group, encoded: Encoded) -> RowEffects:
         found = self._block(target, group, encoded).level() if len(encoded.table) else self._nothing
-        at_limit = np.nan if encoded.at_limit is None else encoded.at_limit.value(target.kind)
-        return RowEffects(self._in_all_rows(group, encoded, found.values, at_limit), found.gradient)
+        return RowEffects(
+            self._in_all_rows(group, encoded, found.values, self._at_limit(target, encoded)), found.gradient
+        )
+
+    def _at_limit(self, target: Target, encoded: Encoded) -> PerRow:
+        """The prediction, or its logarithm, in the rows that never leave their limit."""
+        if encoded.at_limit is None:
+            return np.nan
+        value = encoded.at_limit.value(target.kind)
+        return logarithm(Derivatives(value, {}), target.kind).value if self.measure.of_prediction else value
 
     @property
     def _nothing(self) -> RowEffects:
@@ -97,7 +107,7 @@ class GroupEffects:
         }
         if self.sigma_limits is not None:
             function = self.target.function(model, encoded.limits)
-            at_limit = np.nan if encoded.at_limit is None else encoded.at_limit.value(self.target.kind)
+            at_limit = self._at_limit(self.target, encoded)
             for name, theta in zip(AT_SIGMA_LIMITS, self.sigma_limits.thetas, strict=True):
                 values = function(model.layout.predictors(theta, encoded.designs))
                 others[name] = self._in_all_rows(group, encoded, values, at_limit)
@@ -105,22 +115,29 @@ class GroupEffects:
 
     def _effects(self, target: Target, variables: Variables, group: Group, encoded: Encoded) -> dict[Name, RowEffects]:
         block, has_rows = self._block(target, group, encoded), len(encoded.table) > 0
+        self._at_limit(target, encoded)  # raises, if a prediction of 0 there leaves no proportional change
         slopes = block.slopes(variables.units) if has_rows else dict.fromkeys(variables.units, self._nothing)
-        effects = {Name(name, "slope"): self._completed(name, slope, group, encoded) for name, slope in slopes.items()}
+        effects = {
+            Name(name, self.measure.slope_name): self._completed(name, slope, group, encoded)
+            for name, slope in slopes.items()
+        }
         for effect in variables.discrete:
             if self._moves_rows_to_limit(effect):
                 changes = self._changes_by_encoding(target, effect, group)
             else:
                 changes = block.changes(effect) if has_rows else [self._nothing for _ in effect.levels[1:]]
                 changes = [self._completed(effect.name, change, group, encoded) for change in changes]
-            names = [Name(effect.name, f"{level} - {effect.levels[0]}") for level in effect.levels[1:]]
+            names = [
+                Name(effect.name, self.measure.contrast_name(level, effect.levels[0])) for level in effect.levels[1:]
+            ]
             effects |= dict(zip(names, changes, strict=True))
         return effects
 
     def _completed(self, variable: str, effect: RowEffects, group: Group, encoded: Encoded) -> RowEffects:
         """From the encoded rows to all rows. Those that never leave their limit have an effect of 0."""
         lacks_rows = 0 < len(encoded.table) < len(group.table)
-        if lacks_rows and self.predictor.keeps_blind and is_same_in_every_row(self.predictor, variable):
+        is_coefficient = self.predictor.keeps_blind and self.measure.is_plain
+        if lacks_rows and is_coefficient and is_same_in_every_row(self.predictor, variable):
             weights = np.ones(len(group.table)) if group.weights is None else group.weights
             growth = weights.sum() / weights[group.table.places_of(encoded.table)].sum()
             return RowEffects(np.full(len(group.table), np.mean(effect.values)), effect.gradient * growth)

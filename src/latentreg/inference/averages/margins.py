@@ -10,8 +10,8 @@ import numpy as np
 import pandas as pd
 
 from latentreg.arrays import Array
-from latentreg.errors import DataError, listing, suggestion, warn
-from latentreg.inference.averages.effects import RowEffects
+from latentreg.errors import DataError, check_choice, listing, suggestion, warn
+from latentreg.inference.averages.effects import MEASURES, Measure, RowEffects
 from latentreg.inference.averages.group_effects import (
     AT_SIGMA_LIMITS,
     HIGHEST,
@@ -30,6 +30,7 @@ from latentreg.inference.intervals import CHANCES, SigmaLimits, Support, interva
 from latentreg.inference.parameters import inference
 from latentreg.inference.prediction import Target
 from latentreg.inference.predictor import Predictor
+from latentreg.inference.ratios import log_of_base_in_formula
 from latentreg.likelihoods.location_scale import MEAN
 from latentreg.solve.blocks import Blocks
 from latentreg.tables.groups import Key, in_order, names_of
@@ -120,13 +121,14 @@ class _Job:
     predictor: Predictor
 
     @classmethod
-    def of(cls, fitted: Fitted, kind: str, over: Averaging) -> "_Job":
+    def of(cls, fitted: Fitted, kind: str, over: Averaging, is_logarithm: bool = False) -> "_Job":
         model, by, is_own = fitted.model, names_of(over.by), over.data is None
         also = [*by, *([over.weights] if isinstance(over.weights, str) else [])]
         source, limits = fitted.with_limits(over.data, over.left, over.right, model.needs_limits(kind), *also)
         source, weights = with_weights(fitted, source, over.weights)
         predictor = Predictor.of(fitted, model.equations_for(kind), limits, is_own, kind)
-        predictor = replace(predictor, theta=_theta_for_averages(fitted, kind), keeps_blind=model.is_additive(kind))
+        is_additive = model.is_additive(kind) and not is_logarithm
+        predictor = replace(predictor, theta=_theta_for_averages(fitted, kind), keeps_blind=is_additive)
         fixed = over.at if isinstance(over.at, Mapping) else ()
         needed = [
             name for eq in predictor.equations for name in model.encoder.designs[eq].required if name not in fixed
@@ -206,18 +208,35 @@ def _with_usable_bases(variables: Variables, averages: list[Average]) -> Variabl
     return replace(variables, discrete=discrete)
 
 
+def _measure(fitted: Fitted, slope: str, kind: str) -> Measure:
+    check_choice("slope", slope, MEASURES)
+    if MEASURES[slope].of_prediction and kind not in CHANCES and log_of_base_in_formula(fitted.model) is not None:
+        raise DataError(
+            f"The outcome, {fitted.model.encoder.rule.name}, is a logarithm already, so its changes are proportional "
+            f'ones. Use slope="{slope.replace("ey", "dy")}".'
+        )
+    return MEASURES[slope]
+
+
 def marginal_effects(
-    fitted: Fitted, target: Target, over: Averaging, names: Sequence[str] | None, level: float, splits: bool = False
+    fitted: Fitted,
+    target: Target,
+    over: Averaging,
+    names: Sequence[str] | None,
+    level: float,
+    splits: bool = False,
+    slope: str = "dydx",
 ) -> pd.DataFrame:
-    job = _Job.of(fitted, target.kind, over)
+    measure = _measure(fitted, slope, target.kind)
+    job = _Job.of(fitted, target.kind, over, measure.of_prediction)
     variables = choose_variables(fitted, job.predictor, job.rows, names)
-    averages = trial = job.averages(GroupEffects(job.predictor, target, variables, splits=splits))
+    averages = trial = job.averages(GroupEffects(job.predictor, target, variables, splits=splits, measure=measure))
     if job.predictor.keeps_blind and fitted.estimate.unbounded.any():
         for _ in range(min(max((len(effect.levels) for effect in variables.discrete), default=0) - 2, MOST_BASES)):
             variables, before = _with_usable_bases(variables, trial), variables
             if variables == before:
                 break
-            trial = job.averages(GroupEffects(job.predictor, target, variables))
+            trial = job.averages(GroupEffects(job.predictor, target, variables, measure=measure))
             averages = min(averages, trial, key=lambda found: sum(np.isnan(average.value) for average in found))
     if unknown := list(dict.fromkeys(average.name.variable for average in averages if np.isnan(average.value))):
         warn(f"An effect of {listing(unknown)} {UNDETERMINED}")

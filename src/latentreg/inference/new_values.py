@@ -1,0 +1,177 @@
+"""Prediction intervals: the range in which a row's own new value falls with a given chance.
+
+Each end is a fitted quantile, moved outwards for what the fit does not know. That quantile is the median plus a reach.
+The median's error is taken to be normal and the reach's to be a chi's, so that the end follows a noncentral t. For
+uncensored normal errors this is exactly the textbook interval, x'b +- t s sqrt(1 + h).
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import special
+
+from latentreg.arrays import Array, PerRow
+from latentreg.errors import DataError
+from latentreg.families.limited import Censored, Distribution
+from latentreg.inference.fitted import Fitted
+from latentreg.inference.prediction import Target, on_each_partition, row_forms, spread_over, without_undetermined
+from latentreg.inference.predictor import Encoded, Predictor
+from latentreg.likelihoods.derivatives import Predictors
+from latentreg.likelihoods.location_scale import SCALE
+from latentreg.sample.limits import LEFT, RIGHT
+from latentreg.tables.table import Table
+from latentreg.variance.covariance import Covariance, critical_value
+
+KINDS = ("latent", "observed")
+COLUMNS = ("median", "pred_low", "pred_high")
+MOST_DF = 1e6  # with more, t is normal to six digits
+FURTHEST_SCORE = 8.0  # a normal score beyond this has a tail that rounds to 0 beside 1
+
+LawOf = Callable[[Predictors], Distribution]
+
+
+class Slopes(NamedTuple):
+    """A function of the parameters in each row, with its derivatives in the predictors."""
+
+    value: PerRow
+    first: dict[str, PerRow]
+
+    def plus(self, other: "Slopes", times: PerRow = 1.0) -> "Slopes":
+        names = dict.fromkeys((*self.first, *other.first))
+        first = {name: self.first.get(name, 0.0) + times * other.first.get(name, 0.0) for name in names}
+        return Slopes(self.value + times * other.value, first)
+
+
+def _noncentral_t(tail: float, df: PerRow, shift: PerRow) -> PerRow:
+    """Its upper quantile: Johnson and Welch's approximation, scaled to be exact without a shift."""
+    z = -special.ndtri(tail)
+    share = (z / special.stdtrit(df, tail)) ** 2
+    return (shift + np.sqrt(z**2 * share + (1 - share) * shift**2)) / share
+
+
+@dataclass(frozen=True)
+class NewValues:
+    """The per-row function behind a prediction interval."""
+
+    predictor: Predictor
+    kind: str
+    tail: float  # the chance beyond each end
+    covariance: Covariance
+    shortfall: float | None  # of log sigma, where the covariance already allows for the fitted terms
+
+    @property
+    def outputs(self) -> dict[str, type]:
+        return dict.fromkeys(COLUMNS, float) | {"undetermined": bool}
+
+    def __call__(self, table: Table) -> dict[str, Array]:
+        encoded = self.predictor.encode(table)
+        with np.errstate(all="ignore"):
+            columns = self._columns(encoded) if len(encoded.table) else [np.empty(0)] * len(COLUMNS)
+        results = {name: spread_over(table, encoded.table, v) for name, v in zip(COLUMNS, columns, strict=True)}
+        undetermined = encoded.undetermined or table.take(slice(0, 0))
+        return results | {"undetermined": spread_over(table, undetermined, True, False)}
+
+    def _law(self, kind: str, encoded: Encoded) -> LawOf:
+        model = self.predictor.model
+        law = model.latent if kind == "latent" else model.distribution
+        regressors = model.encoder.regressor_values(encoded.table)
+        return lambda predictors: law(model.given_row(predictors, regressors), encoded.limits)
+
+    def _columns(self, encoded: Encoded) -> list[PerRow]:
+        law_of = self._law(self.kind, encoded)
+        law = law_of(encoded.predictors)
+        if not isinstance(law, Distribution):
+            raise DataError('A selection model records no value in some rows. Use kind="latent".')
+        if not isinstance(law, Censored):
+            return [law.ppf(0.5), *(self._end_by_scores(encoded, law_of, side) for side in (LEFT, RIGHT))]
+        ends = [self._end_on_model_scale(encoded, self._law("latent", encoded), side) for side in (LEFT, RIGHT)]
+        return [law.ppf(0.5), *(np.clip(end, encoded.limits.get(LEFT), encoded.limits.get(RIGHT)) for end in ends)]
+
+    def _level(self, side: int) -> float:
+        return self.tail if side == LEFT else 1 - self.tail
+
+    def _end_on_model_scale(self, encoded: Encoded, law_of: LawOf, side: int) -> PerRow:
+        is_logged = self.predictor.model.encoder.rule.logged
+
+        def outwards(level: float, predictors: Predictors) -> PerRow:
+            quantile = law_of(predictors).ppf(level)
+            return side * (np.log(quantile) if is_logged else quantile)
+
+        centre, quantile = (self._slopes(partial(outwards, level), encoded) for level in (0.5, self._level(side)))
+        end = side * self._widened(encoded, centre, quantile)
+        return np.exp(end) if is_logged else end
+
+    def _end_by_scores(self, encoded: Encoded, law_of: LawOf, side: int) -> PerRow:
+        """For a law with a bound, the end is widened among its normal scores, and so stays within that bound."""
+        law = law_of(encoded.predictors)
+
+        def at(level: float) -> Slopes:
+            point = law.ppf(level)  # a quantile rises by as much as the score of a fixed point falls
+            slopes = self._slopes(lambda predictors: -side * special.ndtri(law_of(predictors).cdf(point)), encoded)
+            first = {name: np.where(np.isfinite(slope), slope, 0.0) for name, slope in slopes.first.items()}
+            return Slopes(side * special.ndtri(level), first)
+
+        score = self._widened(encoded, at(0.5), at(self._level(side)))
+        return law.ppf(special.ndtr(side * np.minimum(score, FURTHEST_SCORE)))
+
+    def _slopes(self, function: Callable[[Predictors], PerRow], encoded: Encoded) -> Slopes:
+        terms = self.predictor.derivatives(function, encoded.predictors)
+        return Slopes(terms.value, terms.first)
+
+    def _widened(self, encoded: Encoded, centre: Slopes, quantile: Slopes) -> PerRow:
+        """The end of the interval. All values are measured outwards from the middle."""
+
+        def variance(of: Slopes) -> Array:
+            return row_forms(self.predictor.model.layout, encoded, of.first, self.covariance.matrix)
+
+        reach = quantile.plus(centre, -1)
+        of_centre, of_reach = variance(centre), variance(reach)
+        shared = (variance(quantile) - of_centre - of_reach) / 2
+        # Under censoring, the median errs together with the reach. This is its move for a doubling of the reach.
+        drag = np.where(of_reach > 0, shared / of_reach, 0.0) * reach.value
+        rest = np.maximum(of_centre - drag * shared / reach.value, 0)
+        spread = np.sqrt((reach.value / special.ndtri(self.tail)) ** 2 + rest)
+        df = np.clip(reach.value**2 / (2 * of_reach), 1, MOST_DF)  # Var(log chi) = 1 / (2 df)
+        if self.shortfall is None:
+            left = np.maximum(df - self.covariance.fitted_df, np.maximum(df / 2, 1))
+            spread, df = spread * np.sqrt(df / left), left
+        else:
+            spread = np.sqrt(rest + (spread**2 - rest) * np.exp(2 * self.shortfall))
+        return centre.value - drag + spread * _noncentral_t(self.tail, df, drag / spread)
+
+
+def _shortfall(fitted: Fitted) -> float | None:
+    estimate = fitted.estimate
+    if not fitted.model.has_sigma:
+        return 0.0
+    at = fitted.model.layout[SCALE].start
+    return estimate.covariance.shortfalls.get(at, 0.0 if estimate.theta[at] != estimate.maximum[at] else None)
+
+
+def _with_first_stages(fitted: Fitted, predictor: Predictor) -> Predictor:
+    """A row's endogenous regressors say something of its error, by way of their first stages."""
+    layout, variances = fitted.model.layout, fitted.estimate.covariance.matrix.diagonal()
+    # The ends are linear in these predictors, so any step in their own units serves.
+    steps = {name: np.sqrt(variances[layout[name]].max()) for name in fitted.model.encoder.regressors}
+    equations = (*predictor.equations, *steps)
+    return replace(predictor, equations=equations, scalar_steps=predictor.scalar_steps | steps)
+
+
+def prediction_intervals(fitted: Fitted, data: Any, target: Target, left: Any, right: Any, level: float) -> Any:
+    model, kind = fitted.model, target.kind
+    if "quantile" not in model.kinds:
+        raise DataError(f"{model.title} describes no distribution, so it has no interval for a new value.")
+    if kind not in KINDS:
+        raise DataError(f'A new value is of kind="latent" (without limits) or kind="observed", not {kind!r}.')
+    critical_value(level)  # a bad level is an error now, even where the result is lazy
+    like = "quantile" if kind == "latent" else kind
+    source, limits = fitted.with_limits(data, left, right, model.needs_limits(like))
+    predictor = Predictor.of(fitted, model.equations_for(like), limits, data is None)
+    if model.encoder.regressors:
+        predictor = _with_first_stages(fitted, predictor)
+    function = NewValues(predictor, kind, (1 - level) / 2, fitted.estimate.covariance, _shortfall(fitted))
+    source.require(predictor.columns)
+    return on_each_partition(source.per_row(function, predictor.columns, function.outputs), without_undetermined)
