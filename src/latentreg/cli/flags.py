@@ -98,7 +98,7 @@ def _flag(flag: str | Option) -> click.Option:
         name, (text, form) = flag, _FLAGS[flag]
     else:
         option = model_options()[flag] if isinstance(flag, str) else flag
-        name, text, form = option.name, option.help, _FORMS[option.form]
+        name, text, form = option.name, option.help, _FORMS.get(option.form, {"metavar": "TEXT"})
     return click.Option([f"--{name.replace('_', '-')}", name], help=text, **form)
 
 
