@@ -29,11 +29,15 @@ def test_weighted_statistics_are_those_of_repeated_values():
 @pytest.mark.parametrize("statistic", SMOOTH, ids=lambda statistic: statistic.name)
 def test_influences_and_slopes_are_numerical_derivatives(statistic):
     sample, steps = WeightedSample.of(VALUES, COUNTS), 1e-6 * np.eye(60)
-    estimate, order = sample.estimate(statistic), sample.order
-    reweighted = np.array([WeightedSample.of(VALUES, COUNTS + step).estimate(statistic) for step in steps])
-    moved = np.array([sample.with_values(VALUES + step).estimate(statistic) for step in steps])
-    np.testing.assert_allclose(sample.influence(statistic), (reweighted - estimate)[order] * 200e6, atol=1e-4)
-    np.testing.assert_allclose(sample.slope(statistic) * sample.shares, (moved - estimate)[order] * 1e6, atol=1e-6)
+
+    def derivatives(changed):
+        differences = [changed(step).estimate(statistic) - changed(-step).estimate(statistic) for step in steps]
+        return np.array(differences)[sample.order] / 2e-6
+
+    in_counts = derivatives(lambda step: WeightedSample.of(VALUES, COUNTS + step))
+    in_values = derivatives(lambda step: sample.with_values(VALUES + step))
+    np.testing.assert_allclose(sample.influence(statistic), 200 * in_counts, atol=1e-6)
+    np.testing.assert_allclose(sample.slope(statistic) * sample.shares, in_values, atol=1e-8)
 
 
 def test_a_medians_influence_has_the_normal_variance():

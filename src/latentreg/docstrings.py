@@ -26,14 +26,46 @@ _SHARED = {
     ),
     "left": ("number, column name, expression or array, optional", "Replaces the fitted lower limit. -inf removes it."),
     "level": ("float", "The confidence level of intervals, between 0 and 1."),
+    "mean_above": (
+        'number, column name, expression, array or "recorded", optional',
+        "The known mean of the top-coded values, to which the imputed ones are matched. Rows with the same mean are "
+        'one cell. "recorded" says that the capped rows hold it.',
+    ),
     "method": ("str", '"draw" for a random value from beyond the limit, or "mean" for the mean there.'),
+    "new_value": (
+        "bool",
+        'Whether to give the range in which the row\'s own new value falls, for `kind` "latent" or "observed". '
+        "Otherwise the interval is for the prediction, such as the mean of many such rows.",
+    ),
     "path": ("str or Path", "The file to write. It appears whole or not at all."),
     "q": ("float", "The level of a quantile, between 0 and 1."),
+    "reword": (
+        "callable, optional",
+        "Rewrites each note and piece of advice. The command line uses it to spell options as flags.",
+    ),
     "right": ("number, column name, expression or array, optional", "Replaces the fitted upper limit. inf removes it."),
     "seed": ("int or numpy.random.Generator, optional", "Makes the random draws repeatable."),
     "size": ("int or tuple of int, optional", "The shape of the result. By default, that of the parameters."),
+    "slope": (
+        "str",
+        '"dydx" for plain effects; "eyex" for elasticities; "eydx" for the proportional change in the prediction for '
+        'one unit of a variable; or "dyex" for its change for one unit of the variable\'s logarithm.',
+    ),
+    "statistics": (
+        "str or list of str, optional",
+        'Any of "mean", "sd", "median", a percentile such as "p90", "var_log", "gini", and a top share such as "top1". '
+        "By default, the usual ones that the outcome defines.",
+    ),
+    "upper": (
+        "number, column name, expression or array, optional",
+        "A bound on the imputed values. By default there is none, except under t errors on a logarithm, where inf "
+        "removes it.",
+    ),
     "value": ("float, optional", 'The value for `kind="exceed"`.'),
-    "variable": ("str, optional", "A numeric regressor. By default, the one with the most distinct values."),
+    "variable": (
+        "str, optional",
+        "A regressor: a number, a date or a factor. By default, the number with the most distinct values.",
+    ),
     "variables": ("str or list of str, optional", "The variables whose effects are wanted. By default, all."),
     "weights": (
         "column name, expression or array, optional",

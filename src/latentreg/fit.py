@@ -1,6 +1,6 @@
 """The result of fitting any model."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -12,7 +12,17 @@ from latentreg.docstrings import documented
 from latentreg.errors import warn
 from latentreg.families.limited import Seed
 from latentreg.fitting.specify import Request
-from latentreg.inference import imputation, likelihood_ratio, prediction, profile, residuals, statistics, wald
+from latentreg.inference import (
+    imputation,
+    likelihood_ratio,
+    new_values,
+    prediction,
+    profile,
+    ratios,
+    residuals,
+    statistics,
+    wald,
+)
 from latentreg.inference.averages import margins
 from latentreg.inference.averages.margins import Averaging
 from latentreg.inference.diagnosis import Diagnosis, diagnose
@@ -86,6 +96,16 @@ class Fit:
         parameters = self._fitted.parameters
         columns = parameters.columns(level)
         return pd.DataFrame({name: parameters.series(columns[name], name) for name in ("conf_low", "conf_high")})
+
+    def ratios(self, level: float = 0.95) -> pd.DataFrame:
+        """For a model of the outcome's logarithm: the factor by which one more unit of each term multiplies it.
+
+        Returns
+        -------
+        DataFrame
+            `ratio`, `conf_low`, `conf_high` and `p_value`, indexed by term.
+        """
+        return ratios.ratios(self._fitted, level)
 
     def tidy(self, level: float = 0.95) -> pd.DataFrame:
         """All parameters, of every equation.
@@ -183,7 +203,7 @@ class Fit:
     @property
     def default_effect(self) -> str:
         """The kind of prediction that `margins` and `average_prediction` describe unless told otherwise."""
-        return self._fitted.model.default_effect
+        return self._fitted.default_kind
 
     def with_covariance(self, **options: Any) -> "Fit":
         """The same estimates with other standard errors, without fitting again.
@@ -206,7 +226,7 @@ class Fit:
 
     # Reports
 
-    def summary(self, level: float = 0.95, notes: bool = True) -> Text:
+    def summary(self, level: float = 0.95, notes: bool = True, *, ratios: bool = False) -> Text:
         """What the fit prints: its counts, coefficients and tests.
 
         Parameters
@@ -215,13 +235,15 @@ class Fit:
             The confidence level of intervals, between 0 and 1.
         notes : bool
             Whether to end with the fit's notes.
+        ratios : bool
+            For a model of the outcome's logarithm: whether to show the coefficients as ratios.
 
         Returns
         -------
         str
             Text, which a notebook shows as it would be printed.
         """
-        return summary.summary(self._fitted, self._tests, level, notes)
+        return summary.summary(self._fitted, self._tests, level, notes, ratios)
 
     def __repr__(self) -> str:
         return str(self.summary())
@@ -247,11 +269,11 @@ class Fit:
 
         return Plots(self._fitted)
 
-    def report(self, path: FilePath) -> None:
+    def report(self, path: FilePath, *, reword: Callable[[str], str] | None = None) -> None:
         """Write one self-contained HTML page about the fit."""
         from latentreg.report.page import report
 
-        write_text(path, report(self._fitted, self._tests))
+        write_text(path, report(self._fitted, self._tests, reword))
 
     def save(self, path: FilePath) -> None:
         """Write the model, without its data, as JSON for `lr.load`."""
@@ -284,19 +306,24 @@ class Fit:
         kind: str = "latent",
         *,
         level: float = 0.95,
+        new_value: bool = False,
         left: Any = None,
         right: Any = None,
         q: float | None = None,
         value: float | None = None,
     ) -> Any:
-        """Predict for each row, with a confidence interval for that prediction.
+        """Predict for each row, with a confidence interval for that mean or chance, or an interval for a new value.
 
         Returns
         -------
         DataFrame
             `estimate`, `std_error`, `conf_low` and `conf_high`. The interval stays within the prediction's range.
+            With `new_value`: `median`, `pred_low` and `pred_high`.
         """
-        return prediction.predict(self._fitted, data, Target.of(self._fitted.model, kind, q, value), left, right, level)
+        target = Target.of(self._fitted.model, kind, q, value)
+        if new_value:
+            return new_values.prediction_intervals(self._fitted, data, target, left, right, level)
+        return prediction.predict(self._fitted, data, target, left, right, level)
 
     def distribution(self, data: Any = None, *, left: Any = None, right: Any = None) -> Any:
         """The rows' predictive distribution.
@@ -313,6 +340,7 @@ class Fit:
         kind: str | None = None,
         *,
         variables: Names = None,
+        slope: str = "dydx",
         at: Any = None,
         by: Names = None,
         data: Any = None,
@@ -333,9 +361,9 @@ class Fit:
             A row for each effect, and each value of `at` and `by`, with `estimate`, `std_error`, `statistic`,
             `p_value`, `conf_low` and `conf_high`.
         """
-        target = Target.of(self._fitted.model, kind or self.default_effect, q, value)
+        target = Target.of(self._fitted.model, kind or self._fitted.default_kind_with(left, right), q, value)
         over = Averaging(data, at, by, left, right, weights)
-        return margins.marginal_effects(self._fitted, target, over, names_of(variables) or None, level)
+        return margins.marginal_effects(self._fitted, target, over, names_of(variables) or None, level, slope=slope)
 
     def average_prediction(
         self,
@@ -361,7 +389,7 @@ class Fit:
             A row for each value of `at` and `by`, with `estimate`, `std_error`, `statistic`, `p_value`, `conf_low`
             and `conf_high`.
         """
-        target = Target.of(self._fitted.model, kind or self.default_effect, q, value)
+        target = Target.of(self._fitted.model, kind or self._fitted.default_kind_with(left, right), q, value)
         return margins.average_predictions(self._fitted, target, Averaging(data, at, by, left, right, weights), level)
 
     def decompose(

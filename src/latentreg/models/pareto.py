@@ -38,6 +38,7 @@ class ParetoTail(Model):
         "Above a threshold, {y} is taken to follow a Pareto distribution. The {share} of those rows that are at the "
         "cap count as “at least this much”.",
         left_limit="threshold",
+        logarithm_of="the shape",
         unlike_least_squares="A Pareto tail's coefficients describe its shape",
     )
     ranges: ClassVar[dict[str, Range]] = {"shape": Range.POSITIVE}
