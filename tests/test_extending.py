@@ -14,33 +14,33 @@ from latentreg.extend import MEAN, Derivatives, Law, Model, Part, declare, fit_d
 
 @pytest.fixture
 def gumbel():
-    class SmallestExtreme(Law):
-        """S(z) = exp(-exp(z)), which leans to the left and has neither mean 0 nor median 0."""
+    class LargestExtreme(Law):
+        """F(z) = exp(-exp(-z)), which leans to the right and has neither mean 0 nor median 0."""
 
-        name, logged_name = "gumbel", "weibull"
+        name, logged_name = "gumbel", "frechet"
 
         def log_density(self, z):
-            return z - np.exp(z)
+            return -z - np.exp(-z)
 
         def density_slopes(self, z):
-            return 1 - np.exp(z), -np.exp(z)
+            return np.exp(-z) - 1, -np.exp(-z)
 
         def log_tail(self, z):
-            return -np.exp(z)
+            return np.log(-np.expm1(-np.exp(-z)))
 
         def log_cdf(self, z):
-            return np.log(-np.expm1(-np.exp(z)))
+            return -np.exp(-z)
 
 
 def skewed(rows=600):
     rng = np.random.default_rng(3)
     x = rng.normal(size=rows)
-    latent = 1 + 0.8 * x + stats.gumbel_l(0, 0.7).rvs(rows, rng)
+    latent = 1 + 0.8 * x + stats.gumbel_r(0, 0.7).rvs(rows, rng)
     return pd.DataFrame({"x": x, "latent": latent, "y": latent.clip(-0.5, 2), "g": rng.integers(60, size=rows)})
 
 
 def law_at(theta, x):
-    return stats.gumbel_l(theta[0] + theta[1] * np.asarray(x), theta[2])
+    return stats.gumbel_r(theta[0] + theta[1] * np.asarray(x), theta[2])
 
 
 def censored_rows(law, data):
@@ -118,9 +118,9 @@ def test_an_asymmetric_law_predicts_imputes_prints_and_saves(tmp_path):
 @pytest.mark.usefixtures("gumbel")
 def test_the_law_of_a_logarithm_comes_with_it():
     data = skewed().assign(time=lambda d: np.exp(d.y))
-    fit = lr.tobit("time ~ x", data, left=np.exp(-0.5), right=np.exp(2), dist="weibull")
+    fit = lr.tobit("time ~ x", data, left=np.exp(-0.5), right=np.exp(2), dist="frechet")
     intercept, slope, sigma = fit.tidy().estimate
-    law = stats.weibull_min(1 / sigma, scale=np.exp(intercept + slope * data.x))
+    law = stats.invweibull(1 / sigma, scale=np.exp(intercept + slope * data.x))
     rows = np.select(
         [data.y <= -0.5, data.y >= 2], [law.logcdf(data.time), law.logsf(data.time)], law.logpdf(data.time)
     )
@@ -129,7 +129,7 @@ def test_the_law_of_a_logarithm_comes_with_it():
 
 
 @pytest.fixture
-def exponential(gumbel):
+def exponential():
     def likelihood(predictors, recorded, hessian):
         """Of log time, which is what `recorded.point` holds under a logged family."""
         z, ended = recorded.point - predictors[MEAN], recorded.side == 0

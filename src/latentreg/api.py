@@ -1,6 +1,6 @@
 """The model functions. Each is its model's declaration, and nothing heavy is imported until one is called."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 from latentreg.declaration import declare
@@ -55,7 +55,7 @@ def tobit(
     """Fit a top-coded or censored outcome.
 
     A value at or beyond `left` or `right` is censored at that limit. Where a flag is given, it alone decides. Cells
-    such as "<0.5" need no option.
+    such as "<0.5" need no option. Factors after a bar, as in "y ~ x | worker + firm", are absorbed as fixed effects.
 
     The latent outcome is x'b + sigma Z, where Z has density f and distribution function F. A row's likelihood is
 
@@ -87,6 +87,8 @@ def truncreg(
 ) -> "Fit":
     """Fit a sample that excludes outcomes beyond a limit.
 
+    Factors after a bar, as in "y ~ x | worker + firm", are absorbed as fixed effects.
+
     Rows at or beyond `left` or `right` are left out and counted. With z = (y - x'b) / sigma, and the two limits
     standardised in the same way as a and b, a row's likelihood is
 
@@ -107,6 +109,7 @@ def intreg(
     formula: str,
     data: Any,
     *,
+    brackets: Mapping[Any, Any] | str | None = None,
     dist: str = "normal",
     df: float | None = None,
     scale: str | None = None,
@@ -115,8 +118,11 @@ def intreg(
 ) -> "Fit":
     """Fit an outcome that is known only within brackets.
 
-    The left side of the formula names the two ends. Equal ends are an exact value, and a missing or infinite end is
-    open. An exact value contributes its density, and a bracket
+    Factors after a bar, as in "y ~ x | worker + firm", are absorbed as fixed effects.
+
+    The left side of the formula names the two ends, or one column of brackets: labels such as "$10,000-$14,999",
+    pandas intervals, or codes. Equal ends are an exact value, and a missing or infinite end is open. An exact value
+    contributes its density, and a bracket
 
         F((upper - x'b) / sigma) - F((lower - x'b) / sigma).
 

@@ -23,6 +23,7 @@ class Form(Enum):
     WHOLE = "int"
     SEED = "int, 0 or more"
     BOOLEAN = "bool"
+    CODEBOOK = "dict or str"
 
     @property
     def is_per_row(self) -> bool:
@@ -47,8 +48,19 @@ MODEL_OPTIONS = _by_name(
     Option("right", Form.LIMIT, "The upper limit, such as a top code, on the scale of the outcome."),
     Option("left_censored", Form.EXPRESSION, """True where the row is censored from below, as in "flag == 'U'"."""),
     Option("right_censored", Form.EXPRESSION, "True where the row is censored from above."),
-    Option("dist", Form.NAME, "The errors' distribution: normal (default), lognormal, logistic or t."),
-    Option("df", Form.NUMBER, "The degrees of freedom of t errors. They are estimated if not given."),
+    Option(
+        "dist",
+        Form.NAME,
+        "The distribution: normal (default), logistic or t; or, for a positive outcome, lognormal, loglogistic, logt, "
+        "weibull or gamma.",
+    ),
+    Option(
+        "brackets",
+        Form.CODEBOOK,
+        'What the codes or labels of one column of brackets stand for, as in "1 = under 10; 2 = 10-20; 9 = missing". '
+        "In Python it may be a dict, such as `{1: (None, 10), 2: (10, 20), 9: None}`.",
+    ),
+    Option("df", Form.NUMBER, "The degrees of freedom of t and logt. They are estimated if not given."),
     Option("scale", Form.FORMULA, 'A formula for log sigma, as in "~ age".'),
     Option("random_intercept", Form.COLUMN, "Ids of the groups whose rows share a normal random intercept."),
     Option("method", Form.NAME, "ml (maximum likelihood; default) or twostep."),

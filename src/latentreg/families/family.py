@@ -5,9 +5,11 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from numbers import Real
 
+from latentreg.arrays import PerRow
 from latentreg.errors import DataError, check_choice
-from latentreg.families.law import LAWS, Law
+from latentreg.families.law import LAWS, Law, SymmetricLaw
 from latentreg.families.laws import NORMAL, Normal
+from latentreg.families.skewed import LogGamma
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,9 @@ class Family:
 
     @property
     def name(self) -> str:
-        return str(self.kind.logged_name) if self.logged else self.kind.name
+        if self.logged:
+            return str(self.kind.logged_name)
+        return self.kind.name or f"the logarithm of {self.kind.logged_name}"
 
     @property
     def estimates_shape(self) -> bool:
@@ -37,14 +41,31 @@ class Family:
 
     @property
     def law(self) -> Law:
+        """The law of the standardised error, where it does not depend on sigma. `law_at` serves every family."""
+        assert not self.kind.follows_scale
         if self.estimates_shape:
             raise DataError(f'dist="{self.name}" needs a positive number as df=, not None.')
         return _law(self.kind, self.shape)
 
     @property
+    def is_symmetric(self) -> bool:
+        return issubclass(self.kind, SymmetricLaw)
+
+    def law_at(self, sigma: PerRow) -> Law:
+        return LogGamma(sigma) if self.kind.follows_scale else self.law
+
+    def matching(self, variance: float) -> tuple[float, float]:
+        """Roughly the error's mean, and sigma, at which the error has this variance. They start a search."""
+        if self.kind.follows_scale:  # the variance is near sigma^2 for a large shape, and sigma^4 for a small one
+            sigma = math.sqrt(2 * variance / (1 + math.sqrt(1 + 4 * variance)))
+        else:
+            sigma = math.sqrt(variance / self.law.variance)
+        return sigma * float(self.law_at(sigma).mean), sigma
+
+    @property
     def is_normal(self) -> bool:
         """Whether the errors are known to be normal, on the model's scale."""
-        return not self.estimates_shape and self.law is NORMAL
+        return not self.estimates_shape and not self.kind.follows_scale and self.law is NORMAL
 
     @property
     def on_model_scale(self) -> "Family":

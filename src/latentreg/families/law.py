@@ -14,6 +14,7 @@ from latentreg.arrays import PerRow
 LAWS: dict[str, type["Law"]] = {}  # by the name that dist= takes
 BISECTIONS = 62  # halve a range of 100 in asinh(z) down to rounding error
 FARTHEST = 50.0  # in asinh(z): no quantile is sought beyond z = 2.6e21
+LOG_UNDERFLOW = -660.0  # a smaller log probability is about to lose digits when it is exponentiated
 DIVERGES = 1e-6  # an integral whose outermost node carries this share of it is infinite
 
 # The tanh-sinh rule on (0, 1), which copes with an unbounded end: each node p, as log p and log(1 - p), and its weight.
@@ -34,6 +35,20 @@ def integrate_over_levels(function: Callable[[float, float], PerRow]) -> PerRow:
     return np.where(np.abs(outermost) > DIVERGES * np.maximum(np.abs(total), 1), outermost * np.inf, total)
 
 
+def log_complement(log_p: PerRow) -> PerRow:
+    """log(1 - p), with its digits whether p is near 0 or near 1."""
+    return np.where(log_p > -math.log(2), np.log(-np.expm1(log_p)), np.log1p(-np.exp(log_p)))
+
+
+class Tilted(NamedTuple):
+    """exp(t z) f(z) is exp(`log_moment`) times the density of `centre` + `scale` * Z', where Z' has this `law`."""
+
+    log_moment: PerRow
+    law: "Law"
+    centre: PerRow
+    scale: PerRow
+
+
 class Shape(NamedTuple):
     """A law's one further parameter, which is positive. It is estimated unless df= fixes it."""
 
@@ -45,15 +60,16 @@ class Shape(NamedTuple):
 class Law(ABC):
     """A standardised error Z, with density f, distribution function F and upper tail S = 1 - F.
 
-    A subclass that sets `name` becomes a choice of `dist=`. It needs only the four abstract methods: likelihoods,
-    moments, quantiles and draws follow from them. The other methods are numerical, and closed forms may replace them.
+    A subclass that sets `name` or `logged_name` becomes a choice of `dist=`. It needs only the four abstract methods:
+    likelihoods, moments, quantiles and draws follow. The others are numerical, and closed forms may replace them.
     Every method works elementwise on arrays, and should keep its digits far into both tails.
     """
 
-    name: ClassVar[str]
+    name: ClassVar[str | None] = None
     logged_name: ClassVar[str | None] = None  # for an outcome whose logarithm has this law
     shape: ClassVar[Shape | None] = None  # if there is one, it is the constructor's argument
     is_log_concave: ClassVar[bool] = False  # if so, a censored regression has one maximum, and no other is sought
+    follows_scale: ClassVar[bool] = False  # only the gamma: sigma sets the law's form, as well as the error's size
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -111,6 +127,10 @@ class Law(ABC):
 
     def has_moment(self, order: int) -> bool:
         return math.isfinite(self.mean if order == 1 else self.variance)
+
+    def tilted(self, tilt: PerRow) -> Tilted | None:
+        """The density times exp(tilt z), if that has a closed form. It gives the moments of a logged outcome."""
+        return None
 
 
 def _bisect(falling: Callable[[PerRow], PerRow], target: PerRow) -> PerRow:

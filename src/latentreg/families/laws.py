@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from scipy import special
 
 from latentreg.arrays import PerRow
-from latentreg.families.law import ClosedFormLaw, Shape
+from latentreg.families.law import ClosedFormLaw, Shape, Tilted
 
 LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
 _ROOT_HALF, _ROOT_TWO_OVER_PI = math.sqrt(0.5), math.sqrt(2 / math.pi)
@@ -54,6 +54,9 @@ class Normal(ClosedFormLaw):
     def inverse_log_tail(self, log_p: PerRow) -> PerRow:
         return -special.ndtri_exp(log_p)
 
+    def tilted(self, tilt: PerRow) -> Tilted:
+        return Tilted(tilt**2 / 2, self, tilt, 1.0)
+
     def first_moment_ratio(self, z: PerRow) -> PerRow:
         return 1.0
 
@@ -63,7 +66,7 @@ class Normal(ClosedFormLaw):
 
 @dataclass(frozen=True)
 class Logistic(ClosedFormLaw):
-    name = "logistic"
+    name, logged_name = "logistic", "loglogistic"
     is_log_concave = True
     variance = math.pi**2 / 3
 
@@ -105,7 +108,7 @@ class Logistic(ClosedFormLaw):
 class StudentT(ClosedFormLaw):
     df: float
 
-    name = "t"
+    name, logged_name = "t", "logt"
     shape = Shape("df", start=10.0, normal_at_infinity=True)
 
     @cached_property

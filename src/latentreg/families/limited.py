@@ -12,12 +12,14 @@ from scipy import special
 from latentreg.arrays import TINY, PerRow
 from latentreg.docstrings import documented
 from latentreg.errors import DataError
+from latentreg.families.exponential_moments import log_exponential_moment
 from latentreg.families.family import Family
 from latentreg.families.window import Window
 
 Arguments = ParamSpec("Arguments")
 Seed = int | np.random.Generator | None
 CANCELLED = 1e-2  # a smaller relative variance is the difference of two nearly equal moments
+MOSTLY_CANCELLED = 1e-4  # the same, for the laws whose other way to a variance is slow
 
 
 def elementwise(method: Callable[Arguments, Any]) -> Callable[Arguments, PerRow]:
@@ -166,12 +168,12 @@ class _Limited(Distribution):
         sigma: ArrayLike,
         left: ArrayLike | None = None,
         right: ArrayLike | None = None,
-        dist: str = "normal",
+        dist: str | Family = "normal",
         df: float | None = None,
     ) -> None:
-        self.mu, self.sigma, self.dist, self.df = floats(mu), floats(sigma), dist, df
-        self.family = Family.named(dist, df)
-        self.law, self._logged = self.family.law, self.family.logged
+        self.family = dist if isinstance(dist, Family) else Family.named(dist, df)
+        self.mu, self.sigma, self.dist, self.df = floats(mu), floats(sigma), self.family.name, self.family.shape
+        self.law, self._logged = self.family.law_at(self.sigma), self.family.logged
         # fmax and fmin read a missing limit as no limit.
         self.left = None if left is None else np.fmax(floats(left), -np.inf)
         self.right = None if right is None else np.fmin(floats(right), np.inf)
@@ -235,12 +237,7 @@ class _Limited(Distribution):
 
     def _log_exponential_moment(self, power: int) -> PerRow:
         """log E[exp(power * sigma * Z) | inside the limits]."""
-        window, tilt = self._window, power * self.sigma
-        if not self.family.is_normal:
-            middle = window.quantile(0.5)  # measured from there, no term overflows
-            return tilt * middle + np.log(window.expectation(lambda z: np.exp(tilt * (z - middle))))
-        a, b = (None if limit is None else z - tilt for limit, z in ((self.left, window.a), (self.right, window.b)))
-        return tilt**2 / 2 + Window(self.law, a, b).log_mass - window.log_mass
+        return log_exponential_moment(self._window, power * self.sigma)
 
     def _inside_mean(self) -> PerRow:
         if self._logged:
@@ -250,12 +247,13 @@ class _Limited(Distribution):
     def _inside_variance(self) -> PerRow:
         if not self._logged:
             return self._full(self.sigma**2 * self._window.variance())
+        log_mean, log_square = self._log_exponential_moment(1), self._log_exponential_moment(2)
+        relative = np.array(np.where(log_square == np.inf, np.inf, np.expm1(log_square - 2 * log_mean)))
         if not self.family.is_normal:
-            log_mean = self._log_exponential_moment(1)
-            return (
-                self._window.expectation(lambda z: np.expm1(self.sigma * z - log_mean) ** 2) * self._inside_mean() ** 2
-            )
-        relative = np.array(np.expm1(self._log_exponential_moment(2) - 2 * self._log_exponential_moment(1)))
+            if (cancelled := relative < MOSTLY_CANCELLED).any():
+                direct = self._window.expectation(lambda z: np.expm1(self.sigma * z - log_mean) ** 2)
+                relative = np.where(cancelled, direct, relative)
+            return relative * self._inside_mean() ** 2
         cancelled = np.broadcast_to(self._window.variance() < CANCELLED, relative.shape) & (relative < CANCELLED)
         if cancelled.any():
             _, offsets, weights = self._window.quadrature(cancelled)
@@ -272,13 +270,15 @@ class Truncated(_Limited):
     Parameters
     ----------
     mu, sigma : float or array
-        The location and scale of the latent outcome or, under "lognormal", of its logarithm.
+        The location and scale of the latent outcome or, if that is positive, of its logarithm. Under "gamma" they are
+        the log of the mean, and 1 / sqrt(shape).
     left, right : float or array, optional
         The limits, in the outcome's own units.
     dist : str
-        "normal", "logistic", "t" or "lognormal".
+        "normal", "logistic" or "t"; or, for a positive outcome, "lognormal", "loglogistic", "logt", "weibull" or
+        "gamma".
     df : float, optional
-        The degrees of freedom of "t".
+        The degrees of freedom of "t" and "logt".
 
     Examples
     --------
@@ -350,13 +350,15 @@ class Censored(_Limited):
     Parameters
     ----------
     mu, sigma : float or array
-        The location and scale of the latent outcome or, under "lognormal", of its logarithm.
+        The location and scale of the latent outcome or, if that is positive, of its logarithm. Under "gamma" they are
+        the log of the mean, and 1 / sqrt(shape).
     left, right : float or array, optional
         The limits, in the outcome's own units.
     dist : str
-        "normal", "logistic", "t" or "lognormal".
+        "normal", "logistic" or "t"; or, for a positive outcome, "lognormal", "loglogistic", "logt", "weibull" or
+        "gamma".
     df : float, optional
-        The degrees of freedom of "t".
+        The degrees of freedom of "t" and "logt".
 
     Examples
     --------
@@ -453,4 +455,4 @@ class Censored(_Limited):
         Truncated
             With the same parameters and limits.
         """
-        return Truncated(self.mu, self.sigma, self.left, self.right, self.dist, self.df)
+        return Truncated(self.mu, self.sigma, self.left, self.right, self.family)

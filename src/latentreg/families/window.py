@@ -10,6 +10,7 @@ from latentreg.families.law import ClosedFormLaw, Law, integrate_over_levels
 from latentreg.families.laws import StudentT
 
 NARROW = 1e-4  # within this width, a window's two tails agree to four digits, which their difference loses
+STEEP = 1e-2  # unless the log density changes by this much across it
 NARROW_FOR_MEAN = 1e-2  # a mean is a ratio of two such differences
 CANCELLED = 1e-3  # a variance below this share of the second moment has lost three digits
 BESIDE_POLE = 1e-5  # in df: the mean of a closed form at this distance on both sides has ten digits
@@ -25,6 +26,7 @@ class Window:
         self.law = law
         self.a = -np.inf if a is None else a
         self.b = np.inf if b is None else b
+        self.given_ends = (a, b)
         self._given = (a is not None, b is not None)
         self._hazard: PerRow = None
         self.log_mass: PerRow = 0.0
@@ -46,13 +48,15 @@ class Window:
                 np.minimum(above, below),
                 np.where(above < below, law.log_tail(self.b), law.log_cdf(self.a)),
             )
+            log_near = np.maximum(log_near, -np.finfo(float).max)  # a short tail's logarithm can itself overflow
         log_mass = np.asarray(log_near + np.log(-np.expm1(log_far - log_near)))
-        width = np.broadcast_to(self.b - self.a, log_mass.shape)
-        if (narrow := width < NARROW).any():  # expand the density about the midpoint instead
-            width, middle = width[narrow], np.broadcast_to(self.a + self.b, narrow.shape)[narrow] / 2
+        width = self.b - self.a
+        if np.any(narrow := width < NARROW):  # expand the density about the midpoint instead
+            middle = (self.a + self.b) / 2
             slope, curvature = law.density_slopes(middle)
             correction = np.log1p(width**2 * (slope**2 + curvature) / 24)
-            log_mass[narrow] = law.log_density(middle) + np.log(width) + correction
+            is_level = np.abs(slope * width) < STEEP
+            log_mass = np.where(narrow & is_level, law.log_density(middle) + np.log(width) + correction, log_mass)
         return log_mass
 
     @cached_property
@@ -126,8 +130,12 @@ class Window:
     def quantile(self, p: PerRow) -> PerRow:
         return self._quantile(np.log(p), np.log1p(-p))
 
+    @cached_property
+    def _log_outside(self) -> tuple[PerRow, PerRow]:
+        return self.law.log_cdf(self.a), self.law.log_tail(self.b)
+
     def _quantile(self, log_p: PerRow, log_q: PerRow) -> PerRow:
         """F(z) = F(a) + p * mass, and S(z) = S(b) + q * mass, where q = 1 - p."""
-        log_below = np.logaddexp(self.law.log_cdf(self.a), log_p + self.log_mass)
-        log_above = np.logaddexp(self.law.log_tail(self.b), log_q + self.log_mass)
+        log_below = np.logaddexp(self._log_outside[0], log_p + self.log_mass)
+        log_above = np.logaddexp(self._log_outside[1], log_q + self.log_mass)
         return np.clip(self.law.quantile(log_below, log_above), self.a, self.b)

@@ -8,11 +8,13 @@ import numpy as np
 
 from latentreg.arrays import TINY, Array
 from latentreg.errors import EstimationError
+from latentreg.families.family import Family
 from latentreg.fitting.maxima.peaks import Branch
 from latentreg.fitting.maxima.rivals import Rivals
 from latentreg.fitting.model import Model
 from latentreg.fitting.solution import Separated, Solution
-from latentreg.likelihoods.location_scale import DF, MEAN, SCALE, LocationScale
+from latentreg.likelihoods.gamma import likelihood_of
+from latentreg.likelihoods.location_scale import DF, MEAN, SCALE
 from latentreg.likelihoods.outcome import Outcome, taken
 from latentreg.likelihoods.selection import INDEX, probit
 from latentreg.sample.batch import Batch
@@ -56,10 +58,10 @@ class Location(Model):
 
     def parts(self, rows: Rows) -> list[Part]:
         if rows.recorded.lower is None:
-            return [Part(LocationScale(self.family), rows)]
+            return [Part(likelihood_of(self.family), rows)]
         bracketed = rows.recorded.is_bracketed
         kinds = ((False, ~bracketed), (True, bracketed))
-        return [Part(LocationScale(self.family, kind), rows.where(mask)) for kind, mask in kinds if mask.any()]
+        return [Part(likelihood_of(self.family, kind), rows.where(mask)) for kind, mask in kinds if mask.any()]
 
     def _one_sided(self, rows: Rows) -> list[Part]:
         """The rows with an open end, as a probit on [X, limit]: see `NormalTobit`."""
@@ -107,6 +109,18 @@ class Location(Model):
             return Solution(found.theta, found.value, found.information, free)
         objective: Any = self.objective(first_pass.batches, theta, first_pass.size)
         return self.climb(objective, first_pass, free, start)
+
+    def least_squares_start(self, first_pass: FirstPass, free: Array) -> Array:
+        """A skewed error's mean is not 0, so the intercept allows for it."""
+        family = self.family
+        if family.is_symmetric or family.estimates_shape or not (family.kind.follows_scale or family.law.has_moment(2)):
+            return super().least_squares_start(first_pass, free)
+        theta, at = replace(self, family=Family()).least_squares_start(first_pass, free), self.layout[SCALE].start
+        mean, sigma = family.matching(np.exp(2 * theta[at]))
+        theta[at] = np.log(sigma)
+        if self.encoder.designs[MEAN].has_intercept:
+            theta[self.layout[MEAN].start] -= mean
+        return theta
 
     def climb(self, objective: RowObjective, first_pass: FirstPass, free: Array, start: Array | None) -> Solution:
         """Maximise, and explain a failure in the model's own terms. A replicate keeps to the maximum at its `start`."""

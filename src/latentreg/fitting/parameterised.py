@@ -62,6 +62,8 @@ class Parameterised:
 
     def auxiliary(self, scalars: Predictors) -> dict[str, Any]:
         """Reported parameters on their natural scales. Arguments may be complex, for complex-step derivatives."""
+        if self.family.kind.follows_scale:
+            return {"shape": np.exp(-2 * scalars[SCALE])} if SCALE in scalars else {}
         reported = {"sigma": np.exp(scalars[SCALE])} if SCALE in scalars else {}
         if self.family.kind.shape is not None and DF in scalars:
             reported[self.family.kind.shape.name] = np.exp(scalars[DF])
@@ -69,7 +71,8 @@ class Parameterised:
 
     def range_of(self, term: str) -> Range:
         stem, shape = term.partition("(")[0], self.family.kind.shape
-        if stem == "sigma" or (shape is not None and stem == shape.name):
+        of_scale = "shape" if self.family.kind.follows_scale else "sigma"
+        if stem == of_scale or (shape is not None and stem == shape.name):
             return Range.POSITIVE
         return self.ranges.get(stem, Range.ANY)
 

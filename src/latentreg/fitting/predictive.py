@@ -9,7 +9,6 @@ import numpy as np
 from latentreg.arrays import Array, PerRow
 from latentreg.errors import DataError
 from latentreg.families.family import Family
-from latentreg.families.law import SymmetricLaw
 from latentreg.families.limited import Censored, Distribution, Truncated
 from latentreg.fitting.parameterised import Parameterised
 from latentreg.likelihoods.derivatives import Predictors
@@ -40,12 +39,12 @@ class Predictive(Parameterised):
 
     def error_variance(self, sigma: float, scalars: Predictors) -> float:
         """The variance of the latent outcome, on the model's scale, that the regressors leave unexplained."""
-        law = self.family_at(scalars).law
+        law = self.family_at(scalars).law_at(sigma)
         return sigma**2 * law.variance if law.has_moment(2) else np.nan
 
     def censored(self, predictors: Predictors, limits: RowLimits) -> Censored:
         family, sigma = self.family_at(predictors), self.spread(predictors)
-        return Censored(predictors[MEAN], sigma, limits.get(LEFT), limits.get(RIGHT), family.name, family.shape)
+        return Censored(predictors[MEAN], sigma, limits.get(LEFT), limits.get(RIGHT), family)
 
     def latent(self, predictors: Predictors, limits: RowLimits) -> Distribution:
         """The outcome without any limit."""
@@ -60,6 +59,8 @@ class Predictive(Parameterised):
     def predict(self, kind: str, predictors: Predictors, limits: RowLimits, at: PerRow = None) -> PerRow:
         """`at` is the level of a quantile, or the value to exceed."""
         if kind == "latent":
+            if self.family.logged:
+                return self._finite(self.censored(predictors, {}).mean(), predictors)
             if not self.family_at(predictors).law.has_moment(1):
                 raise DataError(f'With df at or below 1, {self.family.name} errors have no mean. Use kind="median".')
             return predictors[MEAN] if self._mean_is_predictor else self.censored(predictors, {}).mean()
@@ -67,7 +68,31 @@ class Predictive(Parameterised):
             return self.latent(predictors, limits).ppf(0.5 if kind == "median" else at)
         if kind == "exceed":
             return self.latent(predictors, limits).sf(at)
-        return self.limited(kind, predictors, limits)
+        return self._finite(self.limited(kind, predictors, limits), predictors)
+
+    def has_mean(self, predictors: Predictors) -> bool:
+        """Whether the outcome without its limits has a mean, in all these rows. Only sigma and df bear on that."""
+        family = self.family_at(predictors)
+        if not family.logged:
+            return family.law.has_moment(1)
+        return family.is_normal or not np.isposinf(Censored(0.0, self.spread(predictors), dist=family).mean()).any()
+
+    def lacks_mean(self, kind: str, theta: Array, is_capped: bool) -> bool:
+        """Whether this prediction is an infinite mean, in a row with a middling sigma. A cap is a right limit."""
+        if not self.family.logged or kind not in ("latent", "observed", "truncated"):
+            return False
+        if is_capped and kind != "latent":
+            return False
+        middling = {name: theta[place.start] for name, place in self.layout.slices.items()}
+        return not self.family.is_normal and not self.has_mean(middling)
+
+    def _finite(self, means: PerRow, predictors: Predictors) -> PerRow:
+        if self.family.logged and np.isposinf(means).any() and not self.has_mean(predictors):
+            raise DataError(
+                f"The fitted {self.family.name} distribution has so heavy an upper tail that its mean is infinite. "
+                'Use kind="median", "quantile" or "exceed", or another dist=.'
+            )
+        return means
 
     def limited(self, kind: str, predictors: Predictors, limits: RowLimits) -> PerRow:
         """The "observed", "truncated" and "probability" predictions."""
@@ -78,7 +103,7 @@ class Predictive(Parameterised):
 
     @property
     def _mean_is_predictor(self) -> bool:
-        return not self.family.logged and issubclass(self.family.kind, SymmetricLaw)
+        return not self.family.logged and self.family.is_symmetric
 
     def is_additive(self, kind: str) -> bool:
         """Whether the prediction is x'b plus something that does not depend on it."""
@@ -116,9 +141,7 @@ class Predictive(Parameterised):
     def sampled(self, predictors: Predictors, recorded: Outcome) -> Any:
         """The distribution of the recorded point, on the model's scale, given that the row has one."""
         error = self.own_error(predictors, recorded.regressors)
-        return Truncated(
-            error.mu, error.sigma, recorded.floor, recorded.ceiling, error.family.on_model_scale.name, error.df
-        )
+        return Truncated(error.mu, error.sigma, recorded.floor, recorded.ceiling, error.family.on_model_scale)
 
     def forecast_predictors(self, predictors: Predictors, recorded: Outcome) -> Predictors:
         if MEAN not in predictors or SCALE not in predictors:
@@ -130,4 +153,4 @@ class Predictive(Parameterised):
         """The latent outcome, given that it lies between two values: what imputation draws from."""
         error = self.own_error(predictors, regressors)
         left, right = (None if np.isinf(end).all() else end for end in (lower, upper))
-        return Truncated(error.mu, error.sigma, left, right, error.dist, error.df)
+        return Truncated(error.mu, error.sigma, left, right, error.family)

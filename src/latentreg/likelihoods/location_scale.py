@@ -5,7 +5,9 @@ with estimated degrees of freedom, "df" (their logarithm). A row records an inte
 outcome lies, and may add that it could be sampled only between a floor and a ceiling.
 """
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -19,6 +21,15 @@ from latentreg.likelihoods.outcome import Outcome
 MEAN, SCALE, DF = "outcome", "scale", "df"
 SHAPE_STEP = 0.02  # in the log shape: five-point differences are then good to about eight digits
 SLIVER = 1e-5  # of sigma: in a narrower bracket, density times width is good to ten digits
+FIVE_POINTS = (-2, -1, 0, 1, 2)  # in steps
+
+
+def five_point_slope(values: Sequence[PerRow], step: float) -> PerRow:
+    return (8 * (values[3] - values[1]) - (values[4] - values[0])) / (12 * step)
+
+
+def five_point_curvature(values: Sequence[PerRow], step: float) -> PerRow:
+    return (16 * (values[1] + values[3]) - values[0] - values[4] - 30 * values[2]) / (12 * step**2)
 
 
 def _of_standardised(value: PerRow, slope: PerRow, curvature: PerRow | None, z: PerRow, rate: PerRow) -> Derivatives:
@@ -92,12 +103,19 @@ def between(law: Law, lower: PerRow, upper: PerRow, mu: PerRow, log_sigma: PerRo
 
 
 def bracket(law: Law, lower: PerRow, upper: PerRow, mu: PerRow, log_sigma: PerRow, hessian: bool) -> Derivatives:
-    """`between` for finite ends. In a sliver its derivatives cancel, and density times width is exact enough."""
-    terms = between(law, lower, upper, mu, log_sigma, hessian)
+    """`between` for finite ends."""
+    at_point = partial(exact, law, mu=mu, log_sigma=log_sigma, hessian=hessian)
+    return with_slivers(between(law, lower, upper, mu, log_sigma, hessian), at_point, lower, upper, log_sigma)
+
+
+def with_slivers(
+    terms: Derivatives, at_point: Callable[[PerRow], Derivatives], lower: PerRow, upper: PerRow, log_sigma: PerRow
+) -> Derivatives:
+    """In a sliver of a bracket the derivatives cancel, and density times width is exact enough."""
     sliver = upper - lower < SLIVER * np.exp(log_sigma)
     if not sliver.any():
         return terms
-    point = exact(law, (lower + upper) / 2, mu, log_sigma, hessian)
+    point = at_point((lower + upper) / 2)
     return Derivatives(
         np.where(sliver, point.value + np.log(upper - lower), terms.value),
         {name: np.where(sliver, point.first[name], term) for name, term in terms.first.items()},
@@ -107,7 +125,7 @@ def bracket(law: Law, lower: PerRow, upper: PerRow, mu: PerRow, log_sigma: PerRo
 
 @dataclass(frozen=True)
 class LocationScale:
-    """The likelihood of rows with one finite end, or else of `bracketed` rows."""
+    """The likelihood of rows with one finite end, or else of `bracketed` rows. `likelihood_of` makes one."""
 
     family: Family
     bracketed: bool = False
@@ -123,19 +141,14 @@ class LocationScale:
             self._terms(
                 self.family.with_shape(np.exp(predictors[DF] + k * step)).law, predictors, recorded, hessian and not k
             )
-            for k in (-2, -1, 0, 1, 2)
+            for k in FIVE_POINTS
         ]
         terms, values = around[2], [each.value for each in around]
-
-        def slope(f: list[PerRow]) -> PerRow:
-            return (8 * (f[3] - f[1]) - (f[4] - f[0])) / (12 * step)
-
         if hessian:
-            terms.second |= {(name, DF): slope([each.first[name] for each in around]) for name in terms.first}
-            terms.second[DF, DF] = (16 * (values[1] + values[3]) - values[0] - values[4] - 30 * values[2]) / (
-                12 * step**2
-            )
-        terms.first[DF] = slope(values)
+            for name in terms.first:
+                terms.second[name, DF] = five_point_slope([each.first[name] for each in around], step)
+            terms.second[DF, DF] = five_point_curvature(values, step)
+        terms.first[DF] = five_point_slope(values, step)
         return terms
 
     def _terms(self, law: Law, predictors: Predictors, recorded: Outcome, hessian: bool) -> Derivatives:

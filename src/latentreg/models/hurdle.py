@@ -16,7 +16,8 @@ from latentreg.fitting.solution import Solution
 from latentreg.fitting.specification import Specification
 from latentreg.fitting.wording import Wording
 from latentreg.likelihoods.derivatives import Predictors
-from latentreg.likelihoods.location_scale import MEAN, SCALE, LocationScale
+from latentreg.likelihoods.gamma import likelihood_of
+from latentreg.likelihoods.location_scale import MEAN, SCALE
 from latentreg.likelihoods.selection import INDEX, Passed, probit
 from latentreg.models.tobit import Tobit
 from latentreg.models.truncreg import TruncatedRegression
@@ -39,6 +40,7 @@ class TwoPartRegression(TruncatedRegression):
         unselected="at the limit",
     )
     has_rows_at_limit = True
+    can_absorb = False
 
     summarise = Model.summarise
 
@@ -55,7 +57,7 @@ class TwoPartRegression(TruncatedRegression):
         return super().can_nest(other) or (isinstance(other, Tobit) and _is_plain_normal(other))
 
     def parts(self, rows: Rows) -> list[Part]:
-        return [Part(Passed(LocationScale(self.family)) if rows.recorded.passed > 0 else probit, rows)]
+        return [Part(Passed(likelihood_of(self.family)) if rows.recorded.passed > 0 else probit, rows)]
 
     def solve(self, first_pass: FirstPass, free: Array, start: Array | None = None) -> Solution:
         # The two parts share no parameter, so each is maximised alone.

@@ -13,6 +13,7 @@ from latentreg.models.random_intercept import RandomIntercept
 class Tobit(CensoredLocation):
     title = "Censored (Tobit) regression"
     wording = CENSORED
+    can_absorb = True
 
     @classmethod
     def specified(cls, spec: Specification) -> Model:

@@ -35,6 +35,7 @@ class TruncatedRegression(Location):
         right=None,
     )
     has_rows_at_limit = False
+    can_absorb = True
 
     _widest = 4.0  # a sigma 50 times the spread of the data leaves them a sliver of a remote tail
     _truncated = True
@@ -64,7 +65,9 @@ class TruncatedRegression(Location):
         if not abs(drift) > DRIFTED:
             return super().explain(failure, start, first_pass)
         end = "minus infinity" if drift < 0 else "infinity"
+        mean = "log of the outcome's level" if self.family.logged else "mean"
+        other = "loglogistic" if self.family.name == "lognormal" else "lognormal"
         return EstimationError(
-            f"No maximum exists: the mean runs to {end}, because the data are more "
-            'skewed than any truncated form of this distribution. Try dist="lognormal".'
+            f"No maximum exists: the {mean} runs to {end}, because the data are more "
+            f'skewed than any truncated form of this distribution. Try dist="{other}".'
         )

@@ -125,7 +125,7 @@ class Rule(ABC):
             value = point[bad][0]
             advice = "Correct that row, or leave it out."
             if self.logged and value <= 0:
-                advice = "A lognormal outcome is positive: use a positive limit, another distribution, or lr.hurdle."
+                advice = "Under this dist= the outcome is positive: use a positive limit, another dist=, or lr.hurdle."
             raise DataError(f"The outcome, {self.name}, is {value:g} in {table.row(bad)}. {advice}")
         return values
 
@@ -291,7 +291,9 @@ class Intervals(Rule):
             raise DataError(f"The lower end ({low:g}) is not below the upper end ({high:g}) in {table.row(crossed)}.")
         if self.logged:
             if (negative := (upper <= 0) | ((lower < 0) & (lower > -np.inf))).any():
-                raise DataError(f"A lognormal outcome is positive, but the interval in {table.row(negative)} is not.")
+                raise DataError(
+                    f"Under this dist= the outcome is positive, but the interval in {table.row(negative)} is not."
+                )
             lower, upper = np.log(np.maximum(lower, 0)), np.log(upper)
         below, above = lower == -np.inf, upper == np.inf
         point = np.where(below, upper, np.where(above, lower, (lower + upper) / 2))

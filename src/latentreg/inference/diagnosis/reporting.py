@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from latentreg.arrays import Array, PerRow
-from latentreg.families.law import Law
+from latentreg.families.family import Family
 from latentreg.families.laws import NORMAL
 from latentreg.families.limited import Censored
 from latentreg.families.window import Window
@@ -106,14 +106,14 @@ class _Bracket(NamedTuple):
         return Possibility(replace(rows.recorded, point=point, side=sides, lower=lower, upper=upper), self.log_chance)
 
 
-def _brackets(law: Law, seen: _Seen) -> list[_Bracket] | None:
+def _brackets(family: Family, seen: _Seen) -> list[_Bracket] | None:
     """Each bracket's chance is how often it was reported, over how often the model puts an outcome inside it."""
     inexact = seen.lower < seen.upper
     distinct, which = np.unique(np.column_stack((seen.lower, seen.upper))[inexact], axis=0, return_inverse=True)
     if len(distinct) > MOST_BRACKETS:
         return None
     reported = np.bincount(which.ravel(), seen.weight[inexact], len(distinct))
-    brackets = []
+    law, brackets = family.law_at(seen.sigma), []
     for (lower, upper), weight in zip(distinct, reported, strict=True):
         window = Window(law, (lower - seen.mu) / seen.sigma, (upper - seen.mu) / seen.sigma)
         brackets.append(_Bracket(lower, upper, np.log(weight / (seen.weight @ np.exp(window.log_mass)))))
@@ -139,7 +139,7 @@ class Reporting:
         if not has_brackets(model):
             return cls(subject, unseen)
         at_zero = dict.fromkeys(model.encoder.designs, 0.0) | model.layout.predictors(subject.theta, {})
-        return cls(subject, unseen, _brackets(model.censored(at_zero, {}).law, seen))
+        return cls(subject, unseen, _brackets(model.censored(at_zero, {}).family, seen))
 
     def exact_range(self, table: Table, rows: Rows) -> ExactRange:
         low, high = self.subject.model.encoder.rule.window(self.subject.estimate.limits.values(table))

@@ -1,0 +1,56 @@
+"""E[exp(t Z)] within a window, from which the mean and variance of a logged outcome follow."""
+
+import numpy as np
+from scipy import special
+
+from latentreg.arrays import PerRow
+from latentreg.families.laws import Logistic, StudentT
+from latentreg.families.window import Window
+
+NEGLIGIBLE = 40.0  # a term that is exp(-40) of the largest is below rounding error
+_NODES, _WEIGHTS = np.polynomial.legendre.leggauss(48)
+
+
+def log_exponential_moment(window: Window, tilt: PerRow) -> PerRow:
+    """log E[exp(tilt Z) | Z in the window], for a positive tilt. It is infinite where the upper tail is too heavy."""
+    law = window.law
+    if (tilted := law.tilted(tilt)) is not None:
+        a, b = (None if end is None else (end - tilted.centre) / tilted.scale for end in window.given_ends)
+        return tilted.log_moment + Window(tilted.law, a, b).log_mass - window.log_mass
+    if not isinstance(law, Logistic | StudentT):
+        middle = window.quantile(0.5)  # measured from there, no term overflows
+        return tilt * middle + np.log(window.expectation(lambda z: np.exp(tilt * (z - middle))))
+    is_open = window.b == np.inf
+    without_end = bounded = np.inf
+    if isinstance(law, Logistic) and np.any(is_open):
+        without_end = _log_logistic_integral(window.a, tilt)
+    if not np.all(is_open):
+        bounded = _log_bounded_integral(window, tilt)
+    return np.where(is_open, without_end, bounded) - window.log_mass
+
+
+def _log_logistic_integral(a: PerRow, tilt: PerRow) -> PerRow:
+    """The integral of exp(tilt z) f(z) from a to infinity is an incomplete beta function."""
+    p, q = 1 - tilt, 1 + tilt
+    near = special.betaln(p, q) + np.log(special.betainc(p, q, special.expit(-a)))
+    return np.where(tilt < 1, np.where(a < NEGLIGIBLE, near, -p * a - np.log(p)), np.inf)
+
+
+def _log_bounded_integral(window: Window, tilt: PerRow) -> PerRow:
+    """The integral of exp(tilt z) f(z) up to a finite end, by Gauss-Legendre rules on each side of the density's peak.
+
+    The nodes are spread evenly in asinh of the distance from the peak, which suits a tail that falls slowly.
+    """
+    law = window.law
+    peak = np.clip(0.0, window.a, window.b)
+    unit = 1 / np.maximum(np.abs(law.density_slopes(peak)[0]), np.maximum(tilt, 1))
+    largest = np.maximum(*(tilt * z + law.log_density(z) for z in (peak, window.b)))  # so that no term overflows
+    total: PerRow = 0.0
+    for end in (np.maximum(window.a, peak - NEGLIGIBLE / tilt), window.b):
+        half = np.arcsinh((end - peak) / unit) / 2
+        for node, weight in zip(_NODES, _WEIGHTS, strict=True):
+            distance = np.sinh(half * (node + 1))
+            z = peak + unit * distance
+            height = np.exp(tilt * z + law.log_density(z) - largest)
+            total = total + weight * np.abs(half) * np.sqrt(1 + distance * distance) * height
+    return largest + np.log(total * unit)
