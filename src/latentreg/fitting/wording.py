@@ -7,7 +7,8 @@ from dataclasses import dataclass
 class Wording:
     """Each count's name is None where the model has no such rows."""
 
-    # For the report. {y} is the outcome, and {share} the share of rows that are not exact.
+    # For the report. {y} is the outcome, and {share} the share of rows that are not exact. {extent} is "up to a
+    # limit" or "down to a limit", and {meaning} is a sentence, without its full stop, on how such rows count.
     story: str = "{y} is not recorded exactly in {share} of the rows, and the fit allows for that."
     exact: str | None = "exact"
     left: str | None = "left-censored"
@@ -21,8 +22,8 @@ class Wording:
 
 
 CENSORED = Wording(
-    "{y} is recorded only up to a limit in {share} of the rows. Those rows count as “at least this far”, not as "
-    "exact values, so the estimates describe {y} as it would be without the limit."
+    "{y} is recorded only {extent} in {share} of the rows. {meaning}, not as exact values, so the estimates describe "
+    "{y} as it would be without any limit."
 )
 BRACKETED = Wording(
     "{y} is known only to lie in a range in {share} of the rows. Each counts as “somewhere in this range”, so "

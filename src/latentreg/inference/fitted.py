@@ -118,5 +118,11 @@ class Fitted:
     def default_kind_with(self, left: Any, right: Any) -> str:
         """The same, where the user may have supplied those limits."""
         if self.estimate.unknown_limits and left is None and right is None:
-            return "latent"
+            return self.centre_kind
         return self.model.default_effect
+
+    @property
+    def centre_kind(self) -> str:
+        """The latent outcome's mean or, where its tail is too heavy to have one, its median."""
+        family = self.model.family_at(self.model.layout.predictors(self.estimate.theta, {}))
+        return "latent" if family.law.has_moment(1) else "median"

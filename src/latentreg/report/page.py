@@ -2,10 +2,15 @@
 
 import base64
 import io
+import re
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from html import escape
 from typing import Any
+
+import pandas as pd
 
 from latentreg.errors import DataError, EstimationError, MissingExtraError, printable, warn
 from latentreg.inference import statistics
@@ -13,8 +18,12 @@ from latentreg.inference.averages import margins
 from latentreg.inference.diagnosis import diagnose
 from latentreg.inference.fitted import Fitted
 from latentreg.inference.prediction import Target
+from latentreg.inference.ratios import ratios
 from latentreg.inference.wald import TestResult
+from latentreg.likelihoods.location_scale import MEAN
 from latentreg.report import summary
+from latentreg.report.words import has_non_detects, story
+from latentreg.sample.recording import Rule
 from latentreg.text import cells, html_table, label_columns
 
 _STYLE = """
@@ -29,14 +38,9 @@ dl{display:grid;grid-template-columns:max-content 1fr;gap:.1rem 1rem}dt{color:#6
 .plots{display:grid;grid-template-columns:repeat(auto-fit,minmax(min(24rem,100%),1fr));gap:1.5rem}
 figure{margin:0}img{width:100%}figcaption{color:#666;font-size:.9rem}
 """
-_CAPTIONS = {
-    "data": "The data, with the fit and least squares, averaged over the other regressors.",
-    "distribution": "How the outcome is spread, beside what the fit implies.",
-    "effect": "The average prediction as one regressor changes.",
-    "coefficients": "The slopes, beside least squares.",
-    "qq": "Residuals follow the line if the errors have the assumed shape.",
-    "calibration": "Bars stay near the band if the predicted probabilities are right.",
-}
+LEVEL = 0.95
+MOST_FACTOR_PLOTS = 2
+_FLAG_ASIDE = re.compile(r" \(--[\w-]+\)")  # as in "left= (--left)", which a reader in Python does not need
 
 
 def _paragraph(text: object, style: str = "") -> str:
@@ -54,91 +58,153 @@ def _definitions(items: dict[str, str]) -> str:
     )
 
 
-def _beside_least_squares(fitted: Fitted) -> list[str]:
-    table = (
-        statistics.compare_ols(fitted).reset_index().drop(columns="difference").rename(columns={"ols": "least squares"})
-    )
-    scale = " Both are on the log scale." if fitted.model.encoder.rule.logged else ""
-    return [
-        _paragraph(
-            "Least squares treats every recorded value as exact. The last column shows how far off that is, in "
-            f"percent.{scale}"
-        ),
-        _frame(table),
-    ]
+def _for_python(advice: str) -> str:
+    return _FLAG_ASIDE.sub("", advice)
 
 
-def _effects(fitted: Fitted) -> list[str]:
-    kind = fitted.default_kind
-    table = margins.marginal_effects(fitted, Target(kind), margins.Averaging(), None, 0.95)
-    subject = "as it gets recorded" if kind == "observed" else "without any limit"
-    words = (
-        f"The average change in {fitted.model.encoder.rule.name}, {subject}, for one more unit of each variable, or "
-        "for a change of category."
-    )
-    return [_paragraph(words), _frame(table.drop(columns="statistic"))]
-
-
-def _diagnostics(fitted: Fitted) -> list[str]:
-    diagnosis = diagnose(fitted, "expected")
-    advice = "".join(f"<li>{escape(printable(line))}</li>" for line in diagnosis.advice)
-    table = (
-        [_frame(diagnosis.tidy().drop(columns=["method", "df", "f_statistic", "denominator_df"], errors="ignore"))]
-        if diagnosis.tests
-        else []
-    )
-    return [_paragraph(diagnosis.verdict, "good" if diagnosis.trusted else "note"), *table, f"<ul>{advice}</ul>"]
-
-
-def _plots(fitted: Fitted) -> list[str]:
-    from latentreg.report.plots import Plots
-
-    plots, figures = Plots(fitted), []
+def _figure(caption: str, draw: Callable[..., Any]) -> str:
     from matplotlib.figure import Figure
 
-    for name, caption in _CAPTIONS.items():
-        figure, image = Figure((5.6, 3.9), 130, layout="constrained"), io.BytesIO()
-        try:
-            getattr(plots, name)(ax=figure.subplots())
-        except DataError:
-            continue  # this model, or this formula, has no such plot
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Glyph")
-            figure.savefig(image, format="png", metadata={"Software": None})
-        source = f"data:image/png;base64,{base64.b64encode(image.getvalue()).decode()}"
-        figures.append(f'<figure><img alt="{caption}" src="{source}"><figcaption>{caption}</figcaption></figure>')
-    return ['<div class="plots">', *figures, "</div>"]
-
-
-def _section(title: str, build: Callable[[Fitted], list[str]], fitted: Fitted) -> list[str]:
+    figure, image = Figure((5.6, 3.9), 130, layout="constrained"), io.BytesIO()
     try:
-        body = build(fitted)
-    except MissingExtraError as error:
-        warn(f"The report has no plots. {error}")
-        body = [_paragraph(error)]
-    except (DataError, EstimationError) as error:
-        body = [_paragraph(f"Not available. {error}")]
-    return [f"<h2>{title}</h2>", *body]
+        draw(ax=figure.subplots())
+    except DataError:
+        return ""  # this model, or this formula, has no such plot
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")
+        figure.savefig(image, format="png", metadata={"Software": None})
+    source, caption = f"data:image/png;base64,{base64.b64encode(image.getvalue()).decode()}", escape(printable(caption))
+    return f'<figure><img alt="{caption}" src="{source}"><figcaption>{caption}</figcaption></figure>'
+
+
+@dataclass(frozen=True)
+class _Sections:
+    fitted: Fitted
+    reword: Callable[[str], str]  # puts advice in the terms of the interface that the reader used
+
+    @property
+    def _rule(self) -> Rule:
+        return self.fitted.model.encoder.rule
+
+    @property
+    def _has_regressors(self) -> bool:
+        return bool(self.fitted.model.encoder.designs[MEAN].variables)
+
+    def all(self) -> list[str]:
+        sections: dict[str, Callable[[], list[str]]] = {}
+        if not self._has_regressors:
+            sections["Mean and median"] = self._centre
+        elif self._rule.logged:
+            sections["Ratios"] = self._ratios
+        if self.fitted.model.wording.unlike_least_squares is None:
+            sections["Beside least squares"] = self._beside_least_squares
+        if any(design.variables for design in self.fitted.model.encoder.designs.values()):
+            sections["Effects"] = self._effects
+        sections |= {"Can the fit be trusted?": self._diagnostics, "Plots": self._plots}
+        return [part for title, build in sections.items() for part in (f"<h2>{title}</h2>", *self._body(build))]
+
+    def _body(self, build: Callable[[], list[str]]) -> list[str]:
+        try:
+            return build()
+        except MissingExtraError as error:
+            warn(f"The report has no plots. {error}")
+            return [_paragraph(error)]
+        except (DataError, EstimationError) as error:
+            return [_paragraph(f"Not available. {self.reword(str(error))}")]
+
+    def _centre(self) -> list[str]:
+        model, tables, missing = self.fitted.model, [], []
+        mean = "observed" if model.needs_limits("median") and not model.needs_limits("latent") else "latent"
+        for kind in (kind for kind in (mean, "median") if kind in model.kinds):
+            name = model.centre_name(kind)
+            try:
+                table = margins.average_predictions(self.fitted, Target(kind), margins.Averaging(), LEVEL)
+            except DataError as error:
+                missing.append(_paragraph(f"There is no {name}. {self.reword(str(error))}"))
+            else:
+                tables.append(pd.DataFrame({"": [name]}).join(table.drop(columns=["statistic", "p_value"])))
+        subject = "" if mean == "observed" else ", without any limit"
+        words = f"The fit's estimates for {self._rule.name} in its own units{subject}, with 95% confidence intervals."
+        return [_paragraph(words), *([_frame(pd.concat(tables))] if tables else []), *missing]
+
+    def _ratios(self) -> list[str]:
+        subject = self.fitted.model.wording.logarithm_of.format(y=self._rule.name)
+        words = (
+            f"The estimates above are logarithms. One more unit of a term, or a level in place of the base level, "
+            f"multiplies {subject} by its ratio. A ratio of 1 means no effect."
+        )
+        table = ratios(self.fitted, LEVEL).drop(index="Intercept", errors="ignore")
+        return [_paragraph(words), _frame(table.reset_index())]
+
+    def _beside_least_squares(self) -> list[str]:
+        table = statistics.compare_ols(self.fitted).reset_index().drop(columns="difference")
+        treatment = "every recorded value as exact"
+        if has_non_detects(self.fitted):
+            treatment = "each non-detect as a measurement at its limit"
+        scale = " Both are on the log scale." if self._rule.logged else ""
+        words = f"Least squares treats {treatment}. The last column shows how far off that is, in percent.{scale}"
+        return [_paragraph(words), _frame(table.rename(columns={"ols": "least squares"}))]
+
+    def _effects(self) -> list[str]:
+        kind = self.fitted.default_kind
+        table = margins.marginal_effects(self.fitted, Target(kind), margins.Averaging(), None, LEVEL)
+        outcome = f"the median of {self._rule.name}" if kind == "median" else self._rule.name
+        subject = "as it gets recorded" if kind == "observed" else "without any limit"
+        words = (
+            f"The average change in {outcome}, {subject}, for one more unit of each variable, or for a change of "
+            "category."
+        )
+        return [_paragraph(words), _frame(table.drop(columns="statistic"))]
+
+    def _diagnostics(self) -> list[str]:
+        diagnosis = diagnose(self.fitted, "expected")
+        advice = "".join(f"<li>{escape(printable(self.reword(line)))}</li>" for line in diagnosis.advice)
+        table = [_frame(diagnosis.tidy().drop(columns=["method", "df"]))] if diagnosis.tests else []
+        return [_paragraph(diagnosis.verdict, "good" if diagnosis.trusted else "note"), *table, f"<ul>{advice}</ul>"]
+
+    def _plots(self) -> list[str]:
+        from latentreg.report.plots import Plots
+
+        plots = Plots(self.fitted)
+        wanted: dict[str, Callable[..., Any]] = {}
+        for name in (*plots.variables()[:1], *plots.factors()[:MOST_FACTOR_PLOTS]):
+            wanted[f"The data against {name}, with the fit averaged over any other regressors."] = partial(
+                plots.data, name
+            )
+            wanted[f"The average prediction as {name} changes."] = partial(plots.effect, name)
+        wanted["How the outcome is spread, beside what the fit implies."] = plots.distribution
+        if self._has_regressors:
+            caption = "The ratio for each term." if self._rule.logged else "The slope of each term."
+            wanted[caption] = partial(plots.coefficients, ratios=self._rule.logged)
+        wanted |= {
+            "Residuals follow the line if the errors have the assumed shape.": plots.qq,
+            "Bars stay near the band if the predicted probabilities are right.": plots.calibration,
+            "Above a well chosen threshold, the shape stays level.": plots.threshold,
+        }
+        return ['<div class="plots">', *(_figure(caption, draw) for caption, draw in wanted.items()), "</div>"]
 
 
 def report(fitted: Fitted, tests: Sequence[TestResult], reword: Callable[[str], str] | None = None) -> str:
-    counts, outcome, words = fitted.estimate.counts, fitted.model.encoder.rule.name, fitted.model.wording
-    title = escape(printable(f"{fitted.model.title}: {outcome}"))
-    sections = {"Beside least squares": _beside_least_squares} if words.unlike_least_squares is None else {}
-    sections |= {"Effects": _effects, "Can the fit be trusted?": _diagnostics, "Plots": _plots}
+    sections = _Sections(fitted, reword or _for_python)
+    title = escape(printable(f"{fitted.model.title}: {fitted.model.encoder.rule.name}"))
+    facts = summary.facts(fitted) | summary.fit_statistics(fitted)
+    if has_non_detects(fitted):
+        right = "above a cap" if fitted.estimate.counts.right else None
+        words = replace(fitted.model.wording, exact="detected", left="non-detects", right=right)
+        facts["Observations"] = summary.counts_text(fitted, words)
     page = [
         '<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8">',
         '<meta name="viewport" content="width=device-width, initial-scale=1">',
         '<meta http-equiv="Content-Security-Policy" content="default-src \'none\'; img-src data:; style-src '
         "'unsafe-inline'\">",
         f"<title>{title}</title><style>{_STYLE}</style></head><body><h1>{title}</h1>",
-        _paragraph(words.story.format(y=outcome, share=f"{1 - counts.exact / counts.total:.1%}")),
-        _definitions(summary.facts(fitted) | summary.fit_statistics(fitted)),
-        *(_paragraph(note, "note") for note in fitted.estimate.notes),
+        _paragraph(story(fitted)),
+        _definitions(facts),
+        *(_paragraph(sections.reword(note), "note") for note in fitted.estimate.notes),
         "<h2>Estimates</h2>",
-        html_table(summary.parameter_rows(fitted, 0.95)),
+        html_table(summary.parameter_rows(fitted, LEVEL, rest=sections.reword(summary.REST))),
         *map(_paragraph, tests),
-        *(part for name, build in sections.items() for part in _section(name, build, fitted)),
+        *sections.all(),
         "</body></html>\n",
     ]
     return "\n".join(page)

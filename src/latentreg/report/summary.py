@@ -9,6 +9,7 @@ import numpy as np
 from latentreg.declaration import declared
 from latentreg.errors import printable
 from latentreg.fitting.parameterised import Range
+from latentreg.fitting.wording import Wording
 from latentreg.inference.fitted import Fitted
 from latentreg.inference.parameters import AUXILIARY
 from latentreg.inference.ratios import log_of_base
@@ -20,11 +21,12 @@ from latentreg.text import Text, aligned, df_text, number_text, p_value_text
 from latentreg.variance.covariance import Covariance
 
 MOST_ROWS = 60  # of one equation; tidy() has them all
+REST = "more in tidy()"
 _HEADINGS = {"scale": "log(sigma)", AUXILIARY: ""}
 
 
-def counts_text(fitted: Fitted) -> str:
-    counts, words = fitted.estimate.counts, fitted.model.wording
+def counts_text(fitted: Fitted, words: Wording | None = None) -> str:
+    counts, words = fitted.estimate.counts, words or fitted.model.wording
     kinds = (
         (counts.exact, words.exact),
         (counts.left, words.left),
@@ -120,7 +122,7 @@ def _with_ratios(fitted: Fitted, columns: dict[str, Any]) -> dict[str, Any]:
     return columns
 
 
-def parameter_rows(fitted: Fitted, level: float, as_ratios: bool = False) -> list[list[str]]:
+def parameter_rows(fitted: Fitted, level: float, as_ratios: bool = False, rest: str = REST) -> list[list[str]]:
     columns = fitted.parameters.columns(level)
     if as_ratios:
         columns = _with_ratios(fitted, columns)
@@ -149,7 +151,7 @@ def parameter_rows(fitted: Fitted, level: float, as_ratios: bool = False) -> lis
             ]
             rows.append([indent + printable(term), number_text(estimate) or "unbounded", *figures])
         if len(members) > MOST_ROWS:
-            rows.append([f"... {len(members) - MOST_ROWS:,} more in tidy()", *[""] * 6])
+            rows.append([f"... {len(members) - MOST_ROWS:,} {rest}", *[""] * 6])
     return rows
 
 

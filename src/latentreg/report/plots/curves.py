@@ -1,0 +1,183 @@
+"""Average predictions along one regressor, alone or over the data."""
+
+import warnings
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from latentreg.arrays import Array
+from latentreg.errors import DataError, LatentRegWarning
+from latentreg.inference.averages import margins
+from latentreg.inference.fitted import Fitted
+from latentreg.inference.intervals import CHANCES
+from latentreg.inference.prediction import Target
+from latentreg.inference.predictor import Predictor, constant
+from latentreg.likelihoods.location_scale import MEAN
+from latentreg.likelihoods.selection import INDEX
+from latentreg.report.plots.rows import Shown, Variable
+from latentreg.report.plots.style import (
+    BLACK,
+    BLUE,
+    GREY,
+    MOST_LABELS,
+    ORANGE,
+    axes,
+    first_of,
+    interval_name,
+    logarithmic,
+    name_levels,
+    with_legend,
+)
+from latentreg.report.words import has_non_detects
+from latentreg.sample.limits import LEFT, RIGHT, Limits
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+CURVE_ROWS = 2_000
+LEVEL_WIDTH = 0.6  # over which a level's rows are spread
+GOLDEN = (5**0.5 - 1) / 2  # its multiples fill an interval evenly, with no random numbers
+
+
+def _axes_along(variable: Variable, ax: "Axes | None", ylabel: str) -> "Axes":
+    ax = axes(ax, variable.name + first_of(len(variable.levels or ())), ylabel)
+    if variable.levels is not None:
+        name_levels(ax, variable.grid)
+    elif variable.is_date:
+        ax.xaxis_date()  # matplotlib too counts days from 1970
+        ax.tick_params(axis="x", labelrotation=30)
+    return ax
+
+
+def _curve(shown: Shown, variable: Variable, target: Target, level: float = 0.95) -> pd.DataFrame:
+    over = margins.Averaging(at={variable.name: variable.grid}, is_whole_sample=False)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", LatentRegWarning)
+        return margins.average_predictions(shown.fitted, target, over, level)
+
+
+def _least_squares_curve(shown: Shown, variable: Variable) -> Array:
+    model = shown.fitted.model
+    theta = shown.fitted.estimate.theta.copy()
+    theta[model.layout[MEAN]] = shown.fitted.estimate.least_squares
+    predictor = Predictor(model, theta, (MEAN,), Limits(), lenient=True)
+
+    def average(value: Any) -> float:
+        encoded = predictor.encode(shown.table.with_columns({variable.name: constant(value, len(shown.table))}))
+        values = np.exp(encoded.predictors[MEAN]) if model.encoder.rule.logged else encoded.predictors[MEAN]
+        weights = shown.weights[shown.table.places_of(encoded.table)]
+        return float(np.sum(values * weights) / weights.sum()) if len(weights) else np.nan
+
+    return np.array([average(value) for value in variable.grid])
+
+
+def _line(ax: "Axes", variable: Variable, values: Any, **style: Any) -> None:
+    """A curve or, for a factor, a bar across each level."""
+    if variable.levels is None:
+        ax.plot(variable.grid, values, **style)
+        return
+    ends = np.arange(len(values))[:, None] + np.array([-0.6, 0.6, np.nan]) * LEVEL_WIDTH
+    ax.plot(ends.ravel(), np.repeat(np.asarray(values), 3), **style)
+
+
+def _points(ax: "Axes", shown: Shown, variable: Variable) -> None:
+    recorded, x, y = shown.recorded, variable.places, shown.recorded.point
+    if variable.levels is not None:
+        x = np.where(x < MOST_LABELS, x + LEVEL_WIDTH * (np.arange(len(x)) * GOLDEN % 1 - 0.5), np.nan)
+    style: dict[str, Any] = {
+        "s": float(np.clip(12_000 / len(x), 3, 18)),
+        "alpha": float(np.clip(2_000 / len(x), 0.15, 0.6)),
+        "linewidths": 0,
+        "rasterized": True,
+    }
+    hidden = (recorded.side != 0) | (recorded.passed < 0)
+    exact = "detected" if has_non_detects(shown.fitted) else "exact"
+    exact = exact if recorded.lower is None else "bracket midpoint or exact"
+    ax.scatter(x[~hidden], y[~hidden], color=GREY, label=exact, **style)
+    if has_non_detects(shown.fitted):
+        kinds = [(recorded.side == LEFT, "v", "non-detect, at its limit"), (recorded.side == RIGHT, "^", "at a cap")]
+    else:
+        has_limits = np.any(recorded.side) or shown.fitted.model.encoder.rule.limits
+        kinds = [(hidden & np.isfinite(y), "o", "at a limit")] if has_limits else []
+    for rows, marker, name in kinds:
+        if rows.any():
+            ax.scatter(x[rows], y[rows], color=ORANGE, marker=marker, label=name, **style)
+
+
+def _fitted_line(ax: "Axes", few: Shown, variable: Variable) -> None:
+    model, estimate = few.fitted.model, few.fitted.estimate
+    kind = "median" if model.encoder.rule.logged else few.fitted.centre_kind
+    values, name = _curve(few, variable, Target(kind))["estimate"], f"latent {model.centre_name(kind)}"
+    if values.isna().all() and not estimate.unknown_limits:  # rows that never leave a limit make that one infinite
+        values, name = _curve(few, variable, Target("observed"))["estimate"], "recorded mean"
+    if values.notna().any():
+        _line(ax, variable, values, color=BLUE, linewidth=2, label=f"fitted {name}")
+
+
+def data(fitted: Fitted, shown: Shown, name: str | None, ax: "Axes | None") -> "Axes":
+    variable, model, y = shown.variable(name, (MEAN,)), fitted.model, shown.recorded.point
+    ax = _axes_along(variable, ax, model.encoder.rule.name)
+    _points(ax, shown, variable)
+    for limit in (fitted.estimate.limits.left, fitted.estimate.limits.right):
+        if isinstance(limit, float):
+            ax.axhline(limit, color=ORANGE, linewidth=0.8, linestyle=":")
+    few = Shown.of(fitted, CURVE_ROWS)
+    _fitted_line(ax, few, variable)
+    if model.wording.unlike_least_squares is None:
+        _line(ax, variable, _least_squares_curve(few, variable), color=BLACK, linestyle="--", label="least squares")
+    if model.encoder.rule.logged and (y <= 0).any():  # the zeros of a two-part model need a place on the axis
+        least = y[y > 0].min()
+        ax.set_yscale("symlog", linthresh=10 ** np.floor(np.log10(least)), linscale=0.5)
+        ax.set_ylim(bottom=np.nanmin(y) - least / 20)
+        ax.yaxis.set_major_formatter("{x:,.10g}")
+    elif model.encoder.rule.logged:
+        logarithmic(ax, "y")
+    return with_legend(ax)
+
+
+def _kind_showing(fitted: Fitted, name: str | None) -> str:
+    """The usual kind of prediction, unless that does not depend on the variable."""
+    designs = fitted.model.encoder.designs
+    others = ["probability"] if INDEX in designs and name in designs[INDEX].variables else ["observed"]
+    for kind in (fitted.default_kind, *others):
+        if any(name in designs[equation].variables for equation in fitted.model.equations_for(kind)):
+            return kind
+    return fitted.default_kind
+
+
+def _prediction_name(fitted: Fitted, target: Target) -> str:
+    outcome = fitted.model.encoder.rule.name
+    if target.kind == "probability":
+        return "probability"
+    if target.kind == "exceed":
+        return f"chance of {outcome} above {target.at:g}"
+    return f"{target.at:g} quantile of {outcome}" if target.kind == "quantile" else f"{target.kind} {outcome}"
+
+
+def effect(
+    fitted: Fitted,
+    shown: Shown,
+    name: str | None,
+    kind: str | None,
+    at: tuple[float | None, float | None],
+    level: float,
+    ax: "Axes | None",
+) -> "Axes":
+    """`at` holds the level of a quantile, and the value to exceed."""
+    target = Target.of(fitted.model, kind or _kind_showing(fitted, name), *at)
+    variable = shown.variable(name, fitted.model.equations_for(target.kind))
+    curve = _curve(Shown.of(fitted, 5 * CURVE_ROWS), variable, target, level)
+    if curve["estimate"].isna().all():
+        raise DataError(f"There is no curve to draw. The average {target.kind} prediction {margins.UNDETERMINED}")
+    ax = _axes_along(variable, ax, _prediction_name(fitted, target))
+    low, high = curve["conf_low"], curve["conf_high"]
+    if variable.levels is None:
+        ax.fill_between(variable.grid, low, high, color=BLUE, alpha=0.25, linewidth=0, label=interval_name(level))
+        ax.plot(variable.grid, curve["estimate"], color=BLUE, linewidth=2, label="average prediction")
+    else:
+        ax.vlines(range(len(curve)), low, high, color=BLUE, label=interval_name(level))
+        ax.plot(range(len(curve)), curve["estimate"], "o", color=BLUE, label="average prediction")
+    if fitted.model.encoder.rule.logged and target.kind not in CHANCES and not (low <= 0).any():
+        logarithmic(ax, "y")
+    return with_legend(ax)

@@ -1,0 +1,150 @@
+"""Plots that compare the outcome's distribution with the one that the fit implies."""
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from scipy import special
+
+from latentreg.arrays import Array
+from latentreg.errors import DataError
+from latentreg.inference import residuals
+from latentreg.inference.predictor import Encoded, Predictor
+from latentreg.likelihoods.derivatives import Predictors
+from latentreg.likelihoods.outcome import Outcome
+from latentreg.report.plots.rows import Shown
+from latentreg.report.plots.style import BLACK, BLUE, GREY, LIGHT_GREY, ORANGE, axes, logarithmic, with_legend
+from latentreg.report.words import has_non_detects
+from latentreg.sample.limits import LEFT, RIGHT, Limits
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+UNSHOWN_TAIL = 0.02  # of a typical row's distribution, where the histogram reaches beyond the recorded values
+
+
+class _Rows(NamedTuple):
+    """Those that can be predicted."""
+
+    encoded: Encoded
+    predictors: Predictors
+    recorded: Outcome
+    weights: Array
+
+    @classmethod
+    def of(cls, shown: Shown, limits: Limits) -> "_Rows":
+        predictor = Predictor.of(shown.fitted, tuple(shown.fitted.model.encoder.designs), limits, lenient=True)
+        with np.errstate(all="ignore"):
+            encoded = predictor.encode(shown.table)
+        kept = shown.table.places_of(encoded.table)
+        return cls(encoded, predictor.given_row(encoded), shown.recorded.take(kept), shown.weights[kept])
+
+
+def _edges(ends: Any, values: Array, is_logged: bool) -> Array:
+    count = int(np.clip(np.sqrt(len(values)), 8, 36)) + 1
+    if is_logged:
+        return np.geomspace(ends[0], ends[1], count)
+    edges = np.linspace(ends[0], ends[1], count)
+    are_whole = (values == np.round(values)).all() and np.ptp(ends) < 120
+    return np.unique(np.clip(np.round(edges) + 0.5, *ends)) if are_whole else edges  # no bin holds an extra integer
+
+
+def _with_masses_at_limits(shown: Shown, ax: "Axes") -> None:
+    model = shown.fitted.model
+    rows = _Rows.of(shown, shown.fitted.with_limits(None, None, None, model.needs_limits("observed"))[1])
+    recorded, limits, is_logged = rows.recorded, rows.encoded.limits, model.encoder.rule.logged
+    law, y = model.distribution(rows.predictors, limits), recorded.point
+    at_limit = {side: (recorded.side == side) | (recorded.passed < 0) for side in limits}
+    seen = np.isfinite(y) & ((recorded.passed > 0) | bool(limits))
+    weights = rows.weights * seen / (rows.weights @ seen)
+    exact = seen & ~np.logical_or.reduce([*at_limit.values(), np.zeros(len(y), dtype=bool)])
+    to_axis, from_axis = (np.log, np.exp) if is_logged else (np.asarray, np.asarray)
+    ends = np.quantile(y[exact], [0.001, 0.999]).tolist()
+    for at, side in enumerate((LEFT, RIGHT)):
+        is_drawable = side in limits and not np.ndim(limits[side]) and (limits[side] > 0 or not is_logged)
+        if is_drawable and abs(to_axis(limits[side]) - to_axis(ends[at])) < np.ptp(to_axis(ends)) / 2:
+            ends[at] = limits[side]
+    edges = _edges(ends, y[exact], is_logged)
+    # Short of each row's own limits, so that the masses there stay out of the bins.
+    low, high = limits.get(LEFT, -np.inf), np.nextafter(limits.get(RIGHT, np.inf), -np.inf)
+    implied = np.diff([np.nansum(weights * law.cdf(np.clip(edge, low, high))) for edge in edges])
+    observed = np.histogram(y[exact], edges, weights=weights[exact])[0]
+    ax.stairs(observed, edges, fill=True, color=LIGHT_GREY, label="observed")
+    ax.stairs(implied, edges, baseline=None, color=BLUE, linewidth=2, label="implied by the fit")
+    places, names = to_axis(edges), ["observed at a limit"]
+    for side, mask in at_limit.items():
+        if mask.any():
+            around = places[0 if side == LEFT else -1] + np.ptp(places) / 30 * (0.7 * side + np.array([-0.5, 0.5]))
+            start, end = from_axis(around)
+            name = "non-detects" if side == LEFT and has_non_detects(shown.fitted) else names.pop() if names else ""
+            ax.bar(start, weights[mask].sum(), end - start, align="edge", color=ORANGE, label=name)
+            mass = np.nansum(weights * (law.cdf(low) if side == LEFT else law.sf(high)))
+            ax.hlines(mass, *from_axis(around + np.ptp(around) * np.array([-0.2, 0.2])), color=BLUE, linewidth=2)
+
+
+def _with_censored_rows_spread(shown: Shown, ax: "Axes") -> None:
+    """Where other rows' limits are unknown, so are the masses at the limits. The latent outcome is shown instead."""
+    model, rows = shown.fitted.model, _Rows.of(shown, Limits())
+    y, side, weights = rows.recorded.point, rows.recorded.side, rows.weights / rows.weights.sum()
+    law, exact = model.distribution(rows.predictors, {}), side == 0
+    low, high = np.quantile(y, [0.001, 0.999])
+    if (side == LEFT).any():
+        low = min(low, np.median(law.ppf(UNSHOWN_TAIL)))
+    if (side == RIGHT).any():
+        high = max(high, np.median(law.ppf(1 - UNSHOWN_TAIL)))
+    edges = _edges((low, high), y, model.encoder.rule.logged)
+    below, above = law.cdf(y), law.sf(y)
+
+    def censored_below(edge: float) -> float:
+        with np.errstate(all="ignore"):
+            shares = np.where(side == LEFT, np.fmin(law.cdf(edge) / below, 1), 1 - np.fmin(law.sf(edge) / above, 1))
+        return float(weights[~exact] @ shares[~exact])
+
+    observed = np.histogram(y[exact], edges, weights=weights[exact])[0]
+    spread = np.diff([censored_below(edge) for edge in edges])
+    implied = np.diff([np.sum(weights * law.cdf(edge)) for edge in edges])
+    only_non_detects = has_non_detects(shown.fitted) and not (side == RIGHT).any()
+    names = ("detected", "non-detects") if only_non_detects else ("exact", "censored")
+    ax.stairs(observed, edges, fill=True, color=GREY, label=names[0])
+    style: dict[str, Any] = {"fill": True, "color": ORANGE, "alpha": 0.4, "linewidth": 0}
+    ax.stairs(observed + spread, edges, baseline=observed, label=f"{names[1]}, spread by the fit", **style)
+    ax.stairs(implied, edges, baseline=None, color=BLUE, linewidth=2, label="implied by the fit")
+
+
+def distribution(shown: Shown, ax: "Axes | None") -> "Axes":
+    if shown.recorded.lower is not None:
+        raise DataError("Bracketed outcomes have no histogram. Use plot.calibration().")
+    rule = shown.fitted.model.encoder.rule
+    ax = axes(ax, rule.name, "share of rows")
+    if shown.fitted.estimate.unknown_limits and not shown.fitted.model.needs_limits("latent"):
+        _with_censored_rows_spread(shown, ax)
+    else:
+        _with_masses_at_limits(shown, ax)
+    if rule.logged:
+        logarithmic(ax, "x")
+    return with_legend(ax)
+
+
+def sorted_residuals(shown: Shown) -> tuple[Array, Array]:
+    """Quantile residuals, and their plotting positions."""
+    values = residuals.residuals(shown.fitted, "quantile", None, 0).to_numpy()
+    order = np.argsort(values)[: np.isfinite(values).sum()]
+    weights = shown.weights[order]
+    return values[order], (np.cumsum(weights) - weights / 2) / weights.sum()
+
+
+def qq(values: Array, positions: Array, ax: "Axes | None") -> "Axes":
+    ax = axes(ax, "normal quantile", "quantile residual")
+    ax.axline((0, 0), slope=1, color=BLACK, linewidth=1, label="if the model holds")
+    ax.scatter(special.ndtri(positions), values, s=8, color=BLUE, linewidths=0, rasterized=True, label="rows")
+    return with_legend(ax)
+
+
+def calibration(values: Array, positions: Array, ax: "Axes | None") -> "Axes":
+    edges = np.linspace(0, 1, 21)
+    shares = np.diff(np.interp(edges, [0, *special.ndtr(values), 1], [0, *positions, 1]))
+    margin = 1.96 * np.sqrt(0.05 * 0.95 / len(values))
+    ax = axes(ax, "predicted probability of a lower outcome", "share of rows")
+    ax.bar(edges[:-1], shares, 0.046, align="edge", color=BLUE, label="observed")
+    band = max(0.05 - margin, 0), 0.05 + margin
+    ax.axhspan(*band, color=GREY, alpha=0.35, linewidth=0, label="95% range if the model holds")
+    return with_legend(ax)
