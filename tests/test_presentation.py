@@ -85,7 +85,7 @@ def test_the_lines_are_the_fit_and_least_squares_and_large_data_are_sampled():
 def test_the_report_is_self_contained_and_escaped(tmp_path):
     FIT.report(tmp_path / "r.html")
     page = (tmp_path / "r.html").read_text(encoding="utf-8")
-    assert page.count('src="data:image/png') == page.count("src=") == 6 and "http:" not in page and "https:" not in page
+    assert page.count('src="data:image/png') == page.count("src=") == 8 and "http:" not in page and "https:" not in page
     assert "<b>" not in page and "<i>" not in page and "&lt;i&gt;" in page
     assert all(heading in page for heading in ("least squares", "Effects", "trusted", "right-censored"))
 

@@ -31,6 +31,7 @@ from latentreg.report.plots.style import (
 )
 from latentreg.report.words import has_non_detects
 from latentreg.sample.limits import LEFT, RIGHT, Limits
+from latentreg.sample.recording import Selection
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -108,7 +109,8 @@ def _points(ax: "Axes", shown: Shown, variable: Variable) -> None:
 def _fitted_line(ax: "Axes", few: Shown, variable: Variable) -> None:
     model, estimate = few.fitted.model, few.fitted.estimate
     kind = "median" if model.encoder.rule.logged else few.fitted.centre_kind
-    values, name = _curve(few, variable, Target(kind))["estimate"], f"latent {model.centre_name(kind)}"
+    values, name = _curve(few, variable, Target(kind))["estimate"], model.centre_name(kind)
+    name = name if model.needs_limits(kind) else f"latent {name}"
     if values.isna().all() and not estimate.unknown_limits:  # rows that never leave a limit make that one infinite
         values, name = _curve(few, variable, Target("observed"))["estimate"], "recorded mean"
     if values.notna().any():
@@ -147,12 +149,12 @@ def _kind_showing(fitted: Fitted, name: str | None) -> str:
 
 
 def _prediction_name(fitted: Fitted, target: Target) -> str:
-    outcome = fitted.model.encoder.rule.name
+    rule = fitted.model.encoder.rule
     if target.kind == "probability":
-        return "probability"
+        return "chance of being selected" if isinstance(rule, Selection) else "chance of being inside the limits"
     if target.kind == "exceed":
-        return f"chance of {outcome} above {target.at:g}"
-    return f"{target.at:g} quantile of {outcome}" if target.kind == "quantile" else f"{target.kind} {outcome}"
+        return f"chance of {rule.name} above {target.at:g}"
+    return f"{target.at:g} quantile of {rule.name}" if target.kind == "quantile" else f"{target.kind} {rule.name}"
 
 
 def effect(

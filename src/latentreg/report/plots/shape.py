@@ -14,7 +14,7 @@ from latentreg.likelihoods.outcome import Outcome
 from latentreg.report.plots.rows import Shown
 from latentreg.report.plots.style import BLACK, BLUE, GREY, LIGHT_GREY, ORANGE, axes, logarithmic, with_legend
 from latentreg.report.words import has_non_detects
-from latentreg.sample.limits import LEFT, RIGHT, Limits
+from latentreg.sample.limits import LEFT, RIGHT, SIDE_NAMES, Limits
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -70,12 +70,13 @@ def _with_masses_at_limits(shown: Shown, ax: "Axes") -> None:
     observed = np.histogram(y[exact], edges, weights=weights[exact])[0]
     ax.stairs(observed, edges, fill=True, color=LIGHT_GREY, label="observed")
     ax.stairs(implied, edges, baseline=None, color=BLUE, linewidth=2, label="implied by the fit")
-    places, names = to_axis(edges), ["observed at a limit"]
+    places = to_axis(edges)
     for side, mask in at_limit.items():
         if mask.any():
             around = places[0 if side == LEFT else -1] + np.ptp(places) / 30 * (0.7 * side + np.array([-0.5, 0.5]))
             start, end = from_axis(around)
-            name = "non-detects" if side == LEFT and has_non_detects(shown.fitted) else names.pop() if names else ""
+            name = "non-detects" if side == LEFT and has_non_detects(shown.fitted) else "observed"
+            name += f" at their {SIDE_NAMES[side]} limits" if np.ndim(limits[side]) else f" at {limits[side]:,.6g}"
             ax.bar(start, weights[mask].sum(), end - start, align="edge", color=ORANGE, label=name)
             mass = np.nansum(weights * (law.cdf(low) if side == LEFT else law.sf(high)))
             ax.hlines(mass, *from_axis(around + np.ptp(around) * np.array([-0.2, 0.2])), color=BLUE, linewidth=2)

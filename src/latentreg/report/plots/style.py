@@ -54,7 +54,7 @@ def logarithmic(ax: "Axes", which: Literal["x", "y"]) -> None:
     axis = ax.xaxis if which == "x" else ax.yaxis
     decades = np.ptp(np.log10(ax.get_xlim() if which == "x" else ax.get_ylim()))
     if decades < 1:
-        axis.set_major_locator(ticker.MaxNLocator(6, steps=[1, 2, 5, 10]))
+        axis.set_major_locator(ticker.MaxNLocator(8, steps=[1, 2, 2.5, 5, 10]))
         axis.set_minor_locator(ticker.NullLocator())
     else:
         axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5) if decades < 2.7 else (1,)))
