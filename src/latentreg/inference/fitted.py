@@ -112,17 +112,12 @@ class Fitted:
 
     @property
     def default_kind(self) -> str:
-        """The prediction that reports show: the model's usual one, unless that needs limits that are unknown."""
+        """The prediction that effects, averages and reports describe unless told otherwise."""
         return self.default_kind_with(None, None)
 
     def default_kind_with(self, left: Any, right: Any) -> str:
-        """The same, where the user may have supplied those limits."""
-        if self.estimate.unknown_limits and left is None and right is None:
-            return self.centre_kind
-        return self.model.default_effect
-
-    @property
-    def centre_kind(self) -> str:
-        """The latent outcome's mean or, where its tail is too heavy to have one, its median."""
-        family = self.model.family_at(self.model.layout.predictors(self.estimate.theta, {}))
-        return "latent" if family.law.has_moment(1) else "median"
+        """The model's usual one, unless that needs limits that nobody has given, or is an infinite mean."""
+        lacks_limits = self.estimate.unknown_limits and left is None and right is None
+        kind = "latent" if lacks_limits else self.model.default_effect
+        is_capped = right is not None or self.estimate.limits.right is not None
+        return "median" if self.model.lacks_mean(kind, self.estimate.theta, is_capped) else kind

@@ -12,6 +12,8 @@ from latentreg.likelihoods.location_scale import MEAN, SCALE
 def sigma(fitted: Fitted) -> float:
     """With a scale equation, its root mean square over the fitted rows."""
     result, found = fitted.estimate, fitted.parameters.value("sigma")
+    if found is None and SCALE in fitted.model.scalars:  # a gamma's is its coefficient of variation
+        return float(np.exp(result.theta[fitted.model.layout[SCALE].start]))
     if found is not None or SCALE not in fitted.model.encoder.designs:
         return np.nan if found is None else found
     at = fitted.model.layout[SCALE].start

@@ -15,6 +15,7 @@ from latentreg.inference.parameters import AUXILIARY
 from latentreg.inference.ratios import log_of_base
 from latentreg.inference.statistics import information_criteria, r_squared
 from latentreg.inference.wald import TestResult
+from latentreg.likelihoods.location_scale import MEAN
 from latentreg.options import Form
 from latentreg.sample.limits import LEFT, RIGHT
 from latentreg.text import Text, aligned, df_text, number_text, p_value_text
@@ -68,6 +69,8 @@ def _reference_text(covariance: Covariance) -> str:
 
 def _logarithms_text(fitted: Fitted, as_ratios: bool) -> str:
     subject = fitted.model.wording.logarithm_of.format(y=fitted.model.encoder.rule.name)
+    if not fitted.model.encoder.designs[MEAN].variables:
+        return f"in the units of {subject}" if as_ratios else f"logarithms of {subject}"
     if as_ratios:
         return f"ratios: one more unit multiplies {subject} by this"
     return f"logarithms: one more unit multiplies {subject} by exp(estimate)"

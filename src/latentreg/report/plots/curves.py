@@ -108,7 +108,8 @@ def _points(ax: "Axes", shown: Shown, variable: Variable) -> None:
 
 def _fitted_line(ax: "Axes", few: Shown, variable: Variable) -> None:
     model, estimate = few.fitted.model, few.fitted.estimate
-    kind = "median" if model.encoder.rule.logged else few.fitted.centre_kind
+    has_mean = not model.encoder.rule.logged and model.has_mean(model.layout.predictors(estimate.theta, {}))
+    kind = "latent" if has_mean else "median"
     values, name = _curve(few, variable, Target(kind))["estimate"], model.centre_name(kind)
     name = name if model.needs_limits(kind) else f"latent {name}"
     if values.isna().all() and not estimate.unknown_limits:  # rows that never leave a limit make that one infinite
