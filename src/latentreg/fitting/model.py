@@ -72,6 +72,7 @@ class Model(Predictive, ABC):
     has_likelihood: ClassVar[bool] = True
     assumes_error_law: ClassVar[bool] = True  # and constant variance, which the diagnostics test
     runs_on_partitions: ClassVar[bool] = True
+    can_absorb: ClassVar[bool] = False  # the factors after a formula's bar
 
     @classmethod
     def specified(cls, spec: Specification) -> "Model":
@@ -81,6 +82,11 @@ class Model(Predictive, ABC):
     @abstractmethod
     def parts(self, rows: Rows) -> list[Part]:
         """Split rows by the form of their likelihood."""
+
+    @property
+    def absorbed(self) -> tuple[str, ...]:
+        """The names of the factors whose effects are absorbed."""
+        return () if self.encoder.absorbed is None else tuple(factor.name for factor in self.encoder.absorbed.factors)
 
     def facts(self) -> dict[str, str]:
         """Its own lines for the summary."""

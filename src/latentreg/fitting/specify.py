@@ -53,9 +53,13 @@ def specify(request: Request, columns: Collection[str]) -> tuple[Model, Variance
     kind, sampling, offset = declaration.model_class, sampling_of(options, columns), _offset(request, columns)
     taken = {*sampling.columns, *_columns_of_options(request), *(offset.variables if offset else ())}
     formula = parse(request.formula, (name for name in columns if name not in taken))  # a dot stands for the rest
-    if len(formula.left) != len(kind.outcome_names):
+    if not 1 <= len(formula.left) <= len(kind.outcome_names):
         shape = f"{' + '.join(kind.outcome_names)} ~ x"
         raise DataError(f'lr.{request.command} needs a formula of the form "{shape}", not {request.formula!r}.')
+    if formula.absorbed:
+        raise DataError(
+            f"The formula {request.formula!r} has more than one part on a side. Write each factor as C(name)."
+        )
     outcomes = tuple(Expression.bind(factor, columns) for factor in formula.left)
     designs = {MEAN: design_of(formula.terms, columns)}
     if offset is not None:

@@ -16,6 +16,8 @@ from latentreg.tables.table import EVERY_COLUMN
 
 _FORMULA: Any = formulaic.Formula
 _DOT = re.compile(r"(^|[\s~+(])\.($|[\s+\-)*:])")
+_MARK = re.compile(r"""`[^`]*`|"[^"]*"|'[^']*'|[][(){}|+^:]""")  # quoted text is one mark, whatever it holds
+_ID = re.compile(r"(C\(\s*)?(?:`(?P<quoted>[^`]+)`|(?P<plain>[^\W\d][\w.]*))(?(1)\s*\))")  # a name, perhaps in C()
 _COLUMN_ONE = "<column 1>"  # stands in for a column named 1, which formulaic would take for the intercept
 
 
@@ -31,13 +33,56 @@ Term = tuple[Factor, ...]
 class Formula:
     left: tuple[Factor, ...]
     terms: tuple[Term, ...]  # the intercept is the empty term
+    absorbed: tuple[tuple[str, ...], ...] = ()  # the factors after a bar, each as the columns that it crosses
 
 
 def parse(text: str, columns: Iterable[str] = ()) -> Formula:
     """`columns` are what a dot stands for."""
     if not isinstance(text, str):
         raise DataError(f'A formula is text such as "y ~ x", not {type(text).__name__}.')
-    return _parse(text, tuple(c for c in map(str, columns) if not c.startswith("<")) if has_dot(text) else ())
+    regression, after_bar = split_absorbed(text)
+    absorbed = () if after_bar is None else _absorbed_factors(after_bar)
+    if not has_dot(regression):
+        formula = _parse(regression, ())
+    else:
+        ids = {name for factor in absorbed for name in factor}
+        formula = _parse(regression, tuple(c for c in map(str, columns) if not c.startswith("<") and c not in ids))
+    if not absorbed:
+        return formula
+    # The effects span an intercept whether or not it is written, so factors among the regressors get contrasts.
+    return Formula(formula.left, ((), *filter(None, formula.terms)), absorbed)
+
+
+def split_absorbed(text: str) -> tuple[str, str | None]:
+    """A formula's text before its bar, and after it. A bar inside brackets or quotes is not that bar."""
+    before, *after = _split_outside_brackets(text, "|") if "|" in text else [text]
+    return before.rstrip() if after else text, "|".join(after) if after else None
+
+
+def _split_outside_brackets(text: str, separators: str) -> list[str]:
+    pieces, start, depth = [], 0, 0
+    for mark in _MARK.finditer(text):
+        depth += (mark[0] in "([{") - (mark[0] in ")]}")
+        if not depth and mark[0] in separators:
+            pieces.append(text[start : mark.start()])
+            start = mark.end()
+    return [*pieces, text[start:]]
+
+
+def _absorbed_factors(text: str) -> tuple[tuple[str, ...], ...]:
+    if text.strip() == "0":  # fixest's way to say that there are none
+        return ()
+    factors: dict[frozenset[str], tuple[str, ...]] = {}
+    for term in _split_outside_brackets(text, "+"):
+        names = [_ID.fullmatch(part.strip()) for part in _split_outside_brackets(term, "^:")]
+        if not all(names):
+            raise DataError(
+                f"Cannot absorb {term.strip()!r}. After the bar, write columns of ids joined by +, as in "
+                '"y ~ x | worker + firm", or crossed by ^, as in region^year. Compute any other factor as a column.'
+            )
+        columns = tuple(dict.fromkeys(name["quoted"] or name["plain"] for name in names if name))
+        factors.setdefault(frozenset(columns), columns)
+    return tuple(factors.values())
 
 
 def has_dot(text: str) -> bool:

@@ -4,10 +4,10 @@ import base64
 import hashlib
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from scipy import sparse
@@ -33,22 +33,23 @@ from latentreg.variance.identification import Identification, Statistic
 from latentreg.variance.reduced_form import ReducedForm
 
 FORMAT, VERSION = "latentreg model", 2
+Loaded = TypeVar("Loaded")
 
 
-def _encoded(value: Any) -> Any:
+def encoded(value: Any) -> Any:
     """Strict JSON, with tags for what it lacks: infinities, arrays, and keys that are not text."""
     if isinstance(value, np.ndarray) and value.ndim:
-        return {"$array": _encoded(value.tolist())}
+        return {"$array": encoded(value.tolist())}
     if isinstance(value, np.generic | np.ndarray):
-        return _encoded(value.item())
+        return encoded(value.item())
     if isinstance(value, float) and not math.isfinite(value):
         return {"$float": repr(value)}
     if isinstance(value, dict):
         if all(isinstance(key, str) and not key.startswith("$") for key in value):
-            return {key: _encoded(item) for key, item in value.items()}
-        return {"$items": _encoded(list(value.items()))}
+            return {key: encoded(item) for key, item in value.items()}
+        return {"$items": encoded(list(value.items()))}
     if isinstance(value, list | tuple):
-        return [_encoded(item) for item in value]
+        return [encoded(item) for item in value]
     return value if value is None or isinstance(value, int | float | str) else str(value)
 
 
@@ -134,6 +135,11 @@ def _loaded_identification(saved: dict[str, Any] | None) -> Identification | Non
 
 
 def save(fitted: Fitted, tests: Sequence[TestResult], path: FilePath) -> None:
+    write(content_of(fitted, tests), path)
+
+
+def content_of(fitted: Fitted, tests: Sequence[TestResult]) -> dict[str, Any]:
+    """The model as strict JSON values."""
     request, model, result, encoder = fitted.request, fitted.model, fitted.estimate, fitted.model.encoder
     _check_allowed(request, model)
     designs = {
@@ -174,8 +180,12 @@ def save(fitted: Fitted, tests: Sequence[TestResult], path: FilePath) -> None:
         },
         "tests": [asdict(test) for test in tests],
     }
-    content = _encoded(content)
-    _rebuild(_decoded(content))  # never write what could not be read
+    content = encoded(content)
+    rebuild(_decoded(content))  # never write what could not be read
+    return content
+
+
+def write(content: dict[str, Any], path: FilePath) -> None:
     write_text(path, json.dumps(content | {"checksum": _checksum(content)}, indent=1, allow_nan=False) + "\n")
 
 
@@ -202,7 +212,7 @@ def _learned(design: Design, saved: dict[str, Any]) -> Design:
     return Design(design.terms, expressions, categories, saved["fields"], saved["origin"], basis, design.offset)
 
 
-def _rebuild(content: dict[str, Any]) -> tuple[Fitted, list[TestResult]]:
+def rebuild(content: dict[str, Any]) -> tuple[Fitted, list[TestResult]]:
     expressions = {
         text: replace(
             Expression.bind(Factor(text, False), SavedNames(saved["columns"], content["constants"])),
@@ -262,6 +272,11 @@ def _from_version_1(content: dict[str, Any]) -> dict[str, Any]:
 
 
 def load(path: FilePath) -> tuple[Fitted, list[TestResult]]:
+    return read(path, rebuild)
+
+
+def read(path: FilePath, build: Callable[[dict[str, Any]], Loaded]) -> Loaded:
+    """Check the file, and build something from its decoded content."""
     try:
         content = json.loads(Path(path).read_bytes())
     except OSError as error:
@@ -279,7 +294,7 @@ def load(path: FilePath) -> tuple[Fitted, list[TestResult]]:
         raise DataError(f"{path} is damaged, or was edited: its checksum does not match.")
     try:
         decoded = _decoded(content)
-        return _rebuild(_from_version_1(decoded) if content["version"] == 1 else decoded)
+        return build(_from_version_1(decoded) if content["version"] == 1 else decoded)
     except DataError as error:
         raise DataError(f"{path} was refused. {error}") from None
     except (LookupError, TypeError, ValueError, AttributeError, RecursionError, SyntaxError) as error:

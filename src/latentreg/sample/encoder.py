@@ -10,6 +10,7 @@ from latentreg.arrays import Array
 from latentreg.errors import DataError
 from latentreg.formula.design import Design, middling
 from latentreg.likelihoods.outcome import taken
+from latentreg.sample.absorbed import Absorbed
 from latentreg.sample.batch import Batch, Piece
 from latentreg.sample.learning import learn_designs, refuse_oversized
 from latentreg.sample.recording import MISSING, Rule
@@ -35,6 +36,7 @@ class Encoder:
     regressors: dict[str, str] = field(default_factory=dict)  # factors of the outcome equation to record as values
     separations: dict[str, Separation] = field(default_factory=dict)
     outcome_origin: float = 0.0  # a middling value, from which cross-products measure the outcome
+    absorbed: Absorbed | None = None  # factors whose effects are part of the outcome's predictor
 
     @cached_property
     def columns(self) -> tuple[str, ...]:

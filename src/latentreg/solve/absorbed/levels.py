@@ -1,0 +1,176 @@
+"""The dummies D of absorbed factors, held as each row's levels. Effects are one vector, factor after factor."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import combinations
+from typing import TypeVar
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from latentreg.arrays import Array, DenseOrSparse
+from latentreg.solve.blocks import in_parallel
+from latentreg.solve.matrix import grouping_operator
+
+SMALL_RANGE = 4  # for each row: integers in a range so small are numbered through a table, without hashing
+DENSE_CELLS = 1.5  # for each row: a crossing with no more cells than this is kept whole
+THREADED_ROWS = 50_000  # with fewer, threads cost more than they save
+
+T = TypeVar("T")
+U = TypeVar("U")
+Pair = tuple[int, int]  # of factors
+
+
+def numbered(values: Array) -> tuple[Array, Array]:
+    """Each value's position among the distinct ones, and those in order."""
+    if values.dtype.kind == "i" and int(values.max()) - int(values.min()) < SMALL_RANGE * len(values):
+        least = int(values.min())
+        shifted = np.subtract(values, least, dtype=np.intp)
+        occurs = np.bincount(shifted) > 0
+        return (np.cumsum(occurs) - 1).take(shifted), np.flatnonzero(occurs) + least
+    return pd.factorize(values, sort=True)
+
+
+@dataclass(frozen=True)
+class Crossing:
+    """The cells of two factors' table that can hold rows."""
+
+    shape: tuple[int, int]
+    cells: Array | None = None  # their places in the flattened table, in order; None for all
+
+    @classmethod
+    def of(cls, down: Array, across: Array, shape: tuple[int, int]) -> tuple["Crossing", Array]:
+        """The crossing of two factors, and each row's position among its cells."""
+        cells = down * shape[1] + across
+        if shape[0] * shape[1] <= DENSE_CELLS * len(cells):
+            return cls(shape), cells
+        positions, distinct = numbered(cells)
+        return cls(shape, distinct), positions
+
+    @property
+    def size(self) -> int:
+        return self.shape[0] * self.shape[1] if self.cells is None else len(self.cells)
+
+    @cached_property
+    def _pattern(self) -> tuple[Array, Array]:
+        assert self.cells is not None
+        down, across = np.divmod(self.cells, self.shape[1])
+        starts = np.searchsorted(down, np.arange(self.shape[0] + 1))
+        return across.astype(np.int32), starts.astype(np.int32)
+
+    def table(self, entries: Array) -> DenseOrSparse:
+        if self.cells is None:
+            return entries.reshape(self.shape)
+        return sparse.csr_array((entries, *self._pattern), self.shape)
+
+
+@dataclass(frozen=True)
+class Pattern:
+    """Which entries of D'WD can differ from zero."""
+
+    counts: tuple[int, ...]  # of each factor's levels
+    crossings: dict[Pair, Crossing]  # the wider factor comes first
+
+    @cached_property
+    def places(self) -> list[slice]:
+        ends = np.cumsum(self.counts).tolist()
+        return [slice(end - count, end) for count, end in zip(self.counts, ends, strict=True)]
+
+    @property
+    def size(self) -> int:
+        return sum(self.counts)
+
+    @cached_property
+    def by_width(self) -> list[int]:
+        """The factors, from the one with the most levels down."""
+        return sorted(range(len(self.counts)), key=lambda factor: -self.counts[factor])
+
+    @property
+    def widest(self) -> int:
+        return self.by_width[0]
+
+
+@dataclass(frozen=True)
+class LevelGram:
+    """D'WD: each level's total weight, and that of each cell in which two levels meet."""
+
+    pattern: Pattern
+    diagonal: Array
+    cells: dict[Pair, Array]
+
+    def plus(self, other: "LevelGram", sign: float = 1.0) -> "LevelGram":
+        combine = np.add if sign > 0 else np.subtract
+        cells = {pair: combine(entries, other.cells[pair]) for pair, entries in self.cells.items()}
+        return LevelGram(self.pattern, combine(self.diagonal, other.diagonal), cells)
+
+    @cached_property
+    def tables(self) -> dict[Pair, DenseOrSparse]:
+        return {pair: self.pattern.crossings[pair].table(entries) for pair, entries in self.cells.items()}
+
+    def dot(self, effects: Array) -> Array:
+        """For one vector of effects, or one in each column."""
+        product: Array = (self.diagonal * effects.T).T
+        places = self.pattern.places
+        for (one, other), table in self.tables.items():
+            product[places[one]] += table @ effects[places[other]]
+            product[places[other]] += table.T @ effects[places[one]]
+        return product
+
+
+@dataclass(frozen=True)
+class Levels:
+    """The levels of some rows."""
+
+    pattern: Pattern
+    codes: list[Array]  # for each factor, counted from 0
+    cells: dict[Pair, Array]  # each row's position among a crossing's cells
+
+    @classmethod
+    def of(cls, codes: list[Array], counts: tuple[int, ...]) -> "Levels":
+        def cross(pair: Pair) -> tuple[Crossing, Array]:
+            return Crossing.of(codes[pair[0]], codes[pair[1]], (counts[pair[0]], counts[pair[1]]))
+
+        pairs = list(combinations(Pattern(counts, {}).by_width, 2))
+        found = dict(zip(pairs, each(cross, pairs, len(codes[0])), strict=True))
+        pattern = Pattern(counts, {pair: crossing for pair, (crossing, _) in found.items()})
+        return cls(pattern, codes, {pair: cells for pair, (_, cells) in found.items()})
+
+    def __len__(self) -> int:
+        return len(self.codes[0])
+
+    def take(self, rows: Array) -> "Levels":
+        cells = {pair: own.take(rows) for pair, own in self.cells.items()}
+        return replace(self, codes=[codes.take(rows) for codes in self.codes], cells=cells)
+
+    @cached_property
+    def _dummies(self) -> DenseOrSparse:
+        columns = np.empty((len(self), len(self.codes)), dtype=np.int32)
+        for codes, place, column in zip(self.codes, self.pattern.places, columns.T, strict=True):
+            np.add(codes, place.start, out=column, casting="unsafe")
+        starts = np.arange(0, columns.size + 1, len(self.codes), dtype=np.int32)
+        return sparse.csr_array((np.ones(columns.size), columns.ravel(), starts), (len(self), self.pattern.size))
+
+    def spread(self, effects: Array) -> Array:
+        """D a: the sum of each row's effects. Each column of a matrix is one a."""
+        return np.asarray(self._dummies @ effects)
+
+    def totals(self, values: Array, weights: Array | None = None) -> Array:
+        """D'W v: each level's sum of the values, or of each of their columns."""
+        if weights is None:
+            return np.asarray(self._dummies.T @ values)
+        operators = [
+            grouping_operator(*factor, weights) for factor in zip(self.codes, self.pattern.counts, strict=True)
+        ]
+        return np.concatenate(each(lambda operator: operator @ values, operators, len(self)))
+
+    def gram(self, weights: Array) -> LevelGram:
+        crossings = self.pattern.crossings
+        cells = {pair: np.bincount(own, weights, crossings[pair].size) for pair, own in self.cells.items()}
+        return LevelGram(self.pattern, self.totals(weights), cells)
+
+
+def each(function: Callable[[T], U], items: Sequence[T], rows: int) -> list[U]:
+    """`function` of each item, on threads if each takes a pass over many rows."""
+    return list((in_parallel if rows >= THREADED_ROWS and len(items) > 1 else map)(function, items))
