@@ -53,7 +53,7 @@ def build() -> click.Group:
             model.summary,
             f'data.csv "{model.formula}" {model.flags}'.rstrip(),
             ("file", "formula"),
-            (*model.options.values(), "by", "compare_ols", "level", "json", "report", "save", *_READING),
+            (*model.options.values(), "by", "compare_ols", "ratios", "level", "json", "report", "save", *_READING),
             partial(_run, "fit", command=name),
         )
         for name, model in declarations().items()
@@ -70,13 +70,13 @@ def build() -> click.Group:
             "Predict from a saved model.",
             "model.json new.csv --kind observed --output out.csv",
             ("model", "file"),
-            (*_TARGET, "left", "right", "interval", "level", "output", "name", *_READING),
+            (*_TARGET, "left", "right", "interval", "new_value", "level", "output", "name", *_READING),
         ),
         "margins": (
             "Show average marginal effects.",
             'data.csv "pay ~ educ" --right 1923 --kind observed',
             ("first", "second"),
-            (*_TARGET, "variables", "at", "by", "level", "json", *any_model),
+            (*_TARGET, "variables", "slope", "at", "by", "level", "json", *any_model),
         ),
         "diagnose": (
             "Test a model's assumptions, and say what to try next.",

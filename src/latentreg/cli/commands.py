@@ -4,6 +4,7 @@ import json as json_module
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -59,6 +60,7 @@ def fit(
     formula: str,
     by: list[str] | None,
     compare_ols: bool,
+    ratios: bool,
     level: float,
     json: bool,
     report: str | None,
@@ -66,8 +68,10 @@ def fit(
     **flags: Any,
 ) -> None:
     check_outputs([file], report, save)
-    if by and (report or save or compare_ols):
-        raise DataError("--report, --save and --compare-ols describe one fit, so they cannot be used with --by.")
+    if by and (report or save or compare_ols or ratios):
+        raise DataError(
+            "--report, --save, --ratios and --compare-ols describe one fit, so they cannot be used with --by."
+        )
     with opened(file, flags) as data:
         if by:
             groups = fit_groups(command, formula, data, by, flags)
@@ -81,6 +85,8 @@ def fit(
         if json:
             members = ("nobs", "n_left", "n_right", "left_out", "loglik", "aic", "bic", "sigma", "notes")
             beside = {"compare_ols": result.compare_ols().reset_index()} if compare_ols else {}
+            if ratios:
+                beside["ratios"] = result.ratios(level).reset_index()
             _print_json(
                 {
                     "model": command,
@@ -90,10 +96,11 @@ def fit(
                 }
             )
         else:
-            click.echo(
-                result.summary(level, notes=False) + ("\n" + _beside_least_squares(result) if compare_ols else "")
-            )
-        for path, write in ((save, result.save), (report, result.report)):
+            click.echo(result.summary(level, notes=False, ratios=ratios))
+            if compare_ols:
+                click.echo(_beside_least_squares(result))
+        write_report = partial(result.report, reword=partial(as_flags, typed=[file, formula]))
+        for path, write in ((save, result.save), (report, write_report)):
             if path is not None:
                 write(path)
                 click.echo(f"Wrote {printable(path)}", err=True)
@@ -176,6 +183,7 @@ def predict(
     file: str,
     kind: str | None,
     interval: bool,
+    new_value: bool,
     level: float,
     output: str | None,
     name: str | None,
@@ -185,8 +193,8 @@ def predict(
     saved, kind = load(model), kind or "latent"
     name = name or "prediction"
     with opened(file, flags) as data:
-        if interval:
-            new = saved.predict_interval(data, kind, level=level, **flags)
+        if interval or new_value:
+            new = saved.predict_interval(data, kind, level=level, new_value=new_value, **flags)
             new.columns = [name, *(f"{name}_{column}" for column in new.columns[1:])]
         else:
             new = saved.predict(data, kind, **flags).to_frame(name)
@@ -222,12 +230,11 @@ def margins(
     json: bool,
     **flags: Any,
 ) -> None:
-    options = {
-        name: flags.pop(name) for name in ("q", "value", "variables", "level", *("left", "right") * _saved(first))
-    }
+    limits = ("left", "right") if _saved(first) else ()
+    options = {name: flags.pop(name) for name in ("q", "value", "variables", "slope", "level", *limits)}
     with _model_and_data(first, second, model, flags) as (request, saved, data):
         result = saved or _fit(request, data, by)
-        kind = kind or result.default_effect
+        kind = kind or result._fitted.default_kind_with(options.get("left"), options.get("right"))
         table = result.margins(
             kind, at=_at(at, Wanted.of(request.wanted_columns())), by=by, data=saved and data, **options
         )

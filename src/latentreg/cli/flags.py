@@ -66,7 +66,10 @@ _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
     "kind": ("latent, observed, truncated, probability, median, quantile or exceed.", {"metavar": "NAME"}),
     "q": ("Level, for --kind quantile.", {"type": float}),
     "value": ("Value, for --kind exceed.", {"type": float}),
-    "interval": ("Add standard errors and confidence intervals.", {"is_flag": True}),
+    "interval": ("Add standard errors, and confidence intervals for the prediction itself.", {"is_flag": True}),
+    "new_value": ("Add the interval in which each row's own new value falls.", {"is_flag": True}),
+    "ratios": ("For a logged model, show the coefficients as ratios.", {"is_flag": True}),
+    "slope": ("dydx (default), eyex for elasticities, eydx or dyex.", {"metavar": "NAME", "default": "dydx"}),
     "variables": ("Only these variables.", _COLUMNS),
     "at": ('"means", or values as in age=30,50. May be repeated.', {"metavar": "SPEC", "multiple": True}),
     "mean": ("Use the conditional mean instead of a draw.", {"is_flag": True}),
@@ -76,13 +79,14 @@ _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
     "delimiter": ('Separator between cells; "tab" for a tab.', {"metavar": "MARK"}),
     "encoding": ("Text encoding, such as cp1252. Default: detected.", {"metavar": "NAME"}),
     "sheet": ("Sheet of a workbook.", {"metavar": "NAME"}),
+    "catalog": ("A .sas7bcat file with the value labels of a SAS file.", _PATH),
     "missing": (
         'A cell value that means "no value", such as 999999. May be repeated.',
         {"metavar": "VALUE", "multiple": True},
     ),
     "scheduler": ("Address of a Dask scheduler, for Parquet input.", {"metavar": "ADDRESS"}),
 }
-FILE_FLAGS = ("decimal", "delimiter", "encoding", "sheet", "missing")
+FILE_FLAGS = ("decimal", "delimiter", "encoding", "sheet", "catalog", "missing")
 
 
 def model_options() -> dict[str, Option]:
@@ -130,11 +134,14 @@ def as_flags(message: str, typed: Iterable[str] = ()) -> str:
             return f"--{match['option'].replace('_', '-')}{' ' if has_value else ''}"
         if match["function"]:
             return "--by" if match["function"] == "by_group" else f"latentreg {match['function'].replace('_', '-')}"
+        if match["method"]:
+            return "--json" if match["method"] == "tidy" else f"latentreg {match['method']}"
         return match[0]
 
     own = {text for argument in typed for text in (argument, PurePath(argument).name) if re.search(r"=|lr\.", text)}
     pieces = (
         *map(re.escape, sorted(own, key=len, reverse=True)),
+        r"(?<![\w.])(?:fit\.)?(?P<method>diagnose|margins|predict|impute|describe|tidy)\(\)",
         *_USERS_TEXT,
         r"(?P<aside> \((?:--\w+|\w+= in lr\.File)\))",
         rf"(?<![\w'/\\])(?P<option>{_OPTION})=(?!=)",
