@@ -60,10 +60,13 @@ def _learn_and_estimate(model: Model, source: Source, choice: VarianceChoice) ->
 def check_source(model: Model, source: Source) -> None:
     rule = model.encoder.rule
     source.require(model.encoder.columns)
-    if isinstance(rule, Censoring) and not (rule.limits or any(rule.flags) or rule.reading(source).marked):
+    if isinstance(rule, Censoring) and not (
+        rule.limits or rule.limits.exact or any(rule.flags) or rule.reading(source).marked
+    ):
         raise DataError(
             "Say where the outcome is censored: give left= or right= (a number, a column or an array), or a flag "
-            "column as left_censored= or right_censored=. There is no default limit."
+            "column as left_censored= or right_censored=. There is no default limit. If nothing is censored, say so "
+            "with left=-inf."
         )
 
 

@@ -42,7 +42,7 @@ class CensoredQuantile(Model):
     smooth = False
     has_rows_at_limit = False
     wording = Wording(
-        "{y} is recorded only up to a limit in {share} of the rows. The estimates describe one of its quantiles, "
+        "{y} is recorded only {extent} in {share} of the rows. The estimates describe one of its quantiles, "
         "with no assumption about the shape of the errors."
     )
 

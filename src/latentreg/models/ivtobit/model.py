@@ -44,7 +44,7 @@ class InstrumentedTobit(Location):
 
     title = "Censored regression with endogenous regressors"
     wording = Wording(
-        "{y} is recorded only up to a limit in {share} of the rows, and some regressors may be related to its "
+        "{y} is recorded only {extent} in {share} of the rows, and some regressors may be related to its "
         "unmeasured causes. Their effects are estimated from the instruments."
     )
     ranges: ClassVar[dict[str, Range]] = {"rho": Range.CORRELATION}
