@@ -250,9 +250,9 @@ def test_one_row_outside_the_sample_rules_out_a_lognormal_model():
 def test_a_logged_outcome_stays_logged(right):
     data = failing().assign(log_cap=lambda d: np.log(d.cap), more=lambda d: d.pay * 1e3)
     diagnosis = lr.tobit("pay ~ x", data, right=right, dist="lognormal").diagnose()
-    assert "dist=" not in " ".join(diagnosis.advice)
+    assert 'dist="t"' not in " ".join(diagnosis.advice)
     by_hand = lr.tobit("log(pay) ~ x", data, right=np.log(20) if right == 20 else "log_cap", dist="t")
-    relaxed = diagnosis.shifts.set_index("relaxed_by").relaxed["t errors for log(pay), with logged limits"]
+    relaxed = diagnosis.shifts.set_index("relaxed_by").relaxed['dist="logt"']
     assert relaxed == pytest.approx(by_hand.params.x, rel=1e-3)
     assert "lognormal" not in str(lr.tobit("log(more) ~ x", data, right=np.log(2e4)).diagnose())
 

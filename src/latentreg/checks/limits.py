@@ -9,6 +9,7 @@ from latentreg.arrays import Array
 from latentreg.checks.evidence import Evidence, sample_step, sampled_rows, stored_outcome
 from latentreg.checks.piles import PileCheck
 from latentreg.checks.rows import notes_on_marks, refuse_blanks, refuse_codes, refuse_contradictions
+from latentreg.checks.truncation import refuse_cut_ranges
 from latentreg.errors import DataError
 from latentreg.sample.batch import Batch
 from latentreg.sample.closeness import FINE, is_rounding_pile, rounding_unit, with_noise
@@ -26,7 +27,7 @@ from latentreg.sample.piles import (
     spread,
     standing_out,
 )
-from latentreg.sample.recording import Censoring, Hurdle, Selection, Tail, Truncation
+from latentreg.sample.recording import TRUNCATED, Censoring, Hurdle, Selection, Tail, Truncation
 from latentreg.solve.many_tobits import sums_by_group
 from latentreg.solve.objective import Rows
 from latentreg.tables.table import Source, Table
@@ -39,6 +40,8 @@ NEAR = 2 * PRINTED  # of a limit's size and the outcome's spread: a row that is 
 def check_limits(encoder: Encoder, source: Source, counts: Counts) -> list[str]:
     """Refuse limits, flags or marks that the data contradict. Return notes on what else is odd."""
     rule = encoder.rule
+    if rule.truncation and TRUNCATED in counts.left_out:
+        refuse_cut_ranges(encoder, source)
     if not isinstance(rule, Censoring | Truncation | Hurdle | Selection):
         return []
     step = sample_step(encoder, source, counts, SCREENED_ROWS)
@@ -56,9 +59,10 @@ def check_limits(encoder: Encoder, source: Source, counts: Counts) -> list[str]:
     if isinstance(rule, Tail) and not counts.right:
         notes.append("No row is censored.")
     elif isinstance(rule, Censoring) and not counts.left + counts.right:
-        notes.append(
-            "No row is censored, so the limit has no effect on the fit: with normal errors, this is least squares."
-        )
+        remark = "this is truncated regression" if rule.truncation else "with normal errors, this is least squares"
+        notes.append(f"No row is censored, so the limit has no effect on the fit: {remark}.")
+    elif isinstance(rule, Hurdle) and rule.hides_values and not counts.right:
+        notes.append("No row reaches the top code, so it has no effect on the fit.")
     return notes
 
 

@@ -57,6 +57,19 @@ def _times(probability: PerRow, value: PerRow) -> PerRow:
     return np.where(probability == 0, 0.0, probability * value)
 
 
+def mixture_mean(groups: list[tuple[PerRow, PerRow]]) -> PerRow:
+    """From each group's probability and mean."""
+    return sum(_times(chance, mean) for chance, mean in groups)
+
+
+def mixture_variance(atoms: list[tuple[PerRow, PerRow]], chance: PerRow, mean: PerRow, variance: PerRow) -> PerRow:
+    """Of some (probability, value) pairs and one spread-out part. Every term is positive, so nothing cancels."""
+    groups = [*atoms, (chance, mean)]
+    overall, within = mixture_mean(groups), _times(chance, variance)
+    between = sum(_times(share, (value - overall) ** 2) for share, value in groups)
+    return np.where(within == np.inf, np.inf, between + within)
+
+
 @documented
 class Distribution(ABC):
     """What follows from a variance and a quantile function."""
@@ -226,7 +239,18 @@ class _Limited(Distribution):
         float or array
             One for each row.
         """
-        return self._full(np.exp(self._window.log_mass))
+        return np.exp(self.log_probability())
+
+    @elementwise
+    def log_probability(self) -> PerRow:
+        """The logarithm of `probability`, which keeps its digits where that is tiny.
+
+        Returns
+        -------
+        float or array
+            One for each row.
+        """
+        return self._full(self._window.log_mass)
 
     def _log_density(self, y: PerRow) -> PerRow:
         value = self.law.log_density(self._standardise(y)) - np.log(self.sigma)
@@ -374,17 +398,12 @@ class Censored(_Limited):
 
     @elementwise
     def mean(self) -> PerRow:
-        inside = _times(np.exp(self._window.log_mass), self._inside_mean())
-        return self._full(sum((_times(chance, limit) for chance, limit in self._atoms()), inside))
+        return self._full(mixture_mean([(np.exp(self._window.log_mass), self._inside_mean()), *self._atoms()]))
 
     @elementwise
     def var(self) -> PerRow:
-        # The law of total variance: every term is positive, so nothing cancels.
-        mean, inside = self.mean(), np.exp(self._window.log_mass)
-        groups = [*self._atoms(), (inside, self._inside_mean())]
-        between = sum(_times(chance, (value - mean) ** 2) for chance, value in groups)
-        within = _times(inside, self._inside_variance())
-        return self._full(np.where(within == np.inf, np.inf, between + within))
+        inside = np.exp(self._window.log_mass)
+        return self._full(mixture_variance(self._atoms(), inside, self._inside_mean(), self._inside_variance()))
 
     @elementwise
     def cdf(self, y: ArrayLike) -> PerRow:

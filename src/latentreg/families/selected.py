@@ -134,4 +134,4 @@ class TwoPart(Distribution):
         return np.where((within <= 0) | (within > 1), self.limit, self.amount.ppf(np.clip(within, 0, 1)))
 
     def _kinks(self) -> list[PerRow]:
-        return [self._below, self._below + self.passing]
+        return [self._below + self.passing * level for level in (0, *self.amount._kinks(), 1)]

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
@@ -37,8 +37,13 @@ ROUNDING = 25.0  # sigma is 1e-11 of the spread, and residuals are rounding erro
 VANISHED = 12.0  # a search that failed below this was on its way to 0
 RESOLUTION = 1e-14  # nor can sigma be less than this share of the outcome's own size
 
+# Sizes of log sigma, above the outcome's log spread
+WIDEST = 14.0
+WIDEST_IF_TRUNCATED = 4.0  # a sigma 50 times the spread of the data leaves them a sliver of a remote tail
+
 # A failed search is blamed on the parameter that moved
 SHRUNK, GROWN = -1.0, 3.0  # changes in log sigma
+DRIFTED = 3.0  # in units of the outcome's spread: a mean that moved so far was on its way to infinity
 NOTABLE_SHARE = 0.1  # a scale term's movement, against that of the scale's intercept
 
 # The fast route works from differences of cross-products, and gives way where they keep too few digits
@@ -53,13 +58,22 @@ MOST_PROGRAM_ROWS = 50_000  # for a linear program that every row enters
 class Location(Model):
     """What the models of a mean and a scale share."""
 
-    _widest: ClassVar[float] = 14.0  # the search gives up where log sigma exceeds the outcome's log spread by this
-    _truncated: ClassVar[bool] = False
+    @property
+    def _truncated(self) -> bool:
+        return bool(self.encoder.rule.truncation)
+
+    @property
+    def _widest(self) -> float:
+        """The search gives up where log sigma exceeds the outcome's log spread by this."""
+        return WIDEST_IF_TRUNCATED if self._truncated else WIDEST
 
     def parts(self, rows: Rows) -> list[Part]:
-        if rows.recorded.lower is None:
+        recorded = rows.recorded
+        bracketed = recorded.is_bracketed
+        if recorded.is_truncated:  # a limit of truncation can close an open end
+            bracketed = bracketed | (recorded.side != 0)
+        if not np.ndim(bracketed):
             return [Part(likelihood_of(self.family), rows)]
-        bracketed = rows.recorded.is_bracketed
         kinds = ((False, ~bracketed), (True, bracketed))
         return [Part(likelihood_of(self.family, kind), rows.where(mask)) for kind, mask in kinds if mask.any()]
 
@@ -206,6 +220,14 @@ class Location(Model):
         return self._df_escaped(theta) or not least < theta[self.layout[SCALE].start] < log_spread + self._widest
 
     def explain(self, failure: NoMaximum, start: Array, first_pass: FirstPass) -> EstimationError:
+        drift = (failure.theta - start)[self.layout[MEAN].start] / np.exp(self.log_spread(first_pass))
+        if self._truncated and abs(drift) > DRIFTED:
+            mean = "log of the outcome's level" if self.family.logged else "mean"
+            other = "loglogistic" if self.family.name == "lognormal" else "lognormal"
+            return EstimationError(
+                f"No maximum exists: the {mean} runs to {'minus infinity' if drift < 0 else 'infinity'}, because the "
+                f'data are more skewed than any truncated form of this distribution. Try dist="{other}".'
+            )
         scale = self.layout[SCALE]
         change = (failure.theta - start)[scale]
         if SCALE in self.encoder.designs:
@@ -310,11 +332,21 @@ def _sided(batch: Batch) -> SIDED:
 
 @dataclass(frozen=True)
 class CensoredLocation(Location):
-    """Without truncation, so that the likelihood may take the fast route."""
+    """Censored or bracketed rows. With normal errors and no truncation, censored ones take the fast route."""
 
     @property
     def has_fast_route(self) -> bool:
-        return self.scalars == (SCALE,) and self.family.is_normal and isinstance(self.encoder.rule, Censoring)
+        is_plain = self.scalars == (SCALE,) and self.family.is_normal and not self._truncated
+        return is_plain and isinstance(self.encoder.rule, Censoring)
+
+    def facts(self) -> dict[str, str]:
+        truncation = self.encoder.rule.truncation
+        edges = [
+            f"at or {word} {limit if isinstance(limit, str) else format(limit, '.10g')}"
+            for word, limit in (("below", truncation.left), ("above", truncation.right))
+            if limit is not None
+        ]
+        return super().facts() | ({"Truncated": f"no rows {', or '.join(edges)}"} if edges else {})
 
     def solve(self, first_pass: FirstPass, free: Array, start: Array | None = None) -> Solution:
         try:

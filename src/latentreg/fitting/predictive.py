@@ -8,15 +8,16 @@ import numpy as np
 
 from latentreg.arrays import Array, PerRow
 from latentreg.errors import DataError
+from latentreg.families.censored_truncated import CensoredTruncated
 from latentreg.families.family import Family
 from latentreg.families.limited import Censored, Distribution, Truncated
 from latentreg.fitting.parameterised import Parameterised
 from latentreg.likelihoods.derivatives import Predictors
 from latentreg.likelihoods.location_scale import DF, MEAN, SCALE
 from latentreg.likelihoods.outcome import Outcome
-from latentreg.sample.limits import LEFT, RIGHT
+from latentreg.sample.limits import CEILING, FLOOR, LEFT, RIGHT
 
-RowLimits = dict[int, PerRow]  # the limit on each side that has one
+RowLimits = dict[int, PerRow]  # the limit on each side that has one, and any FLOOR or CEILING
 Regressors = Mapping[str, Array]  # the values of any endogenous regressors
 KINDS = ("latent", "observed", "truncated", "probability")
 
@@ -52,7 +53,20 @@ class Predictive(Parameterised):
 
     def distribution(self, predictors: Predictors, limits: RowLimits) -> Any:
         """The distribution of what gets recorded."""
-        return self.censored(predictors, limits)
+        return self._censored_in_sample(predictors, limits)
+
+    def _censored_in_sample(self, predictors: Predictors, limits: RowLimits) -> Censored | CensoredTruncated:
+        if not self.encoder.rule.truncation:
+            return self.censored(predictors, limits)
+        assert FLOOR in limits or CEILING in limits  # see `Limits.within`
+        sampled = self.censored(predictors, {LEFT: limits.get(FLOOR), RIGHT: limits.get(CEILING)}).inside()
+        return CensoredTruncated(sampled, limits.get(LEFT), limits.get(RIGHT))
+
+    def bounds(self, kind: str, limits: RowLimits) -> tuple[PerRow, PerRow]:
+        """The least and the greatest that an amount of this kind can be."""
+        low = np.maximum(limits.get(LEFT, -np.inf), limits.get(FLOOR, -np.inf))
+        high = np.minimum(limits.get(RIGHT, np.inf), limits.get(CEILING, np.inf))
+        return (np.maximum(low, 0) if self.encoder.rule.logged else low), high
 
     # Predictions
 
@@ -81,7 +95,7 @@ class Predictive(Parameterised):
         """Whether this prediction is an infinite mean, in a row with a middling sigma. A cap is a right limit."""
         if not self.family.logged or kind not in ("latent", "observed", "truncated"):
             return False
-        if is_capped and kind != "latent":
+        if (is_capped or self.encoder.rule.truncation.right is not None) and kind != "latent":
             return False
         middling = {name: theta[place.start] for name, place in self.layout.slices.items()}
         return not self.family.is_normal and not self.has_mean(middling)
@@ -98,7 +112,7 @@ class Predictive(Parameterised):
         """The "observed", "truncated" and "probability" predictions."""
         if kind == "observed":
             return self.distribution(predictors, limits).mean()
-        censored = self.censored(predictors, limits)
+        censored = self._censored_in_sample(predictors, limits)
         return censored.probability() if kind == "probability" else censored.inside().mean()
 
     @property

@@ -125,5 +125,6 @@ def forecast_scores(fitted: Fitted, data: Any) -> Any:
     # CRPS needs a recorded number in every row, and the limits to which the forecast is censored.
     has_crps = not (fitted.estimate.unknown_limits or isinstance(encoder.rule, Intervals | Selection))
     outputs = ("log_score", "crps") if has_crps else ("log_score",)
-    function = _Scores(fitted.model, encoder, fitted.estimate.theta, outputs, fitted.estimate.limits)
+    limits = fitted.estimate.limits.within(encoder.rule.truncation)
+    function = _Scores(fitted.model, encoder, fitted.estimate.theta, outputs, limits)
     return source.per_row(function, encoder.columns, dict.fromkeys(outputs, float))

@@ -25,6 +25,15 @@ class Outcome:
     @property
     def ends(self) -> tuple[Array, Array]:
         """The interval in which each row's latent outcome lies."""
+        lower, upper = self.reported_ends
+        return (
+            lower if self.floor is None else np.maximum(lower, self.floor),
+            upper if self.ceiling is None else np.minimum(upper, self.ceiling),
+        )
+
+    @property
+    def reported_ends(self) -> tuple[Array, Array]:
+        """The same, without what follows from the row's being in a truncated sample."""
         if self.lower is not None and self.upper is not None:
             return self.lower, self.upper
         return np.where(self.side < 0, -np.inf, self.point), np.where(self.side > 0, np.inf, self.point)

@@ -6,17 +6,17 @@ import numpy as np
 from scipy import special
 
 from latentreg.arrays import Array, PerRow
-from latentreg.errors import DataError
+from latentreg.errors import DataError, EstimationError, listing
+from latentreg.families.censored_truncated import CensoredTruncated
 from latentreg.families.limited import Distribution
 from latentreg.families.selected import TwoPart
 from latentreg.fitting.model import Hypothesis, Model
 from latentreg.fitting.predictive import RowLimits
 from latentreg.fitting.probit import fit_probit
-from latentreg.fitting.solution import Solution
+from latentreg.fitting.solution import Separated, Solution
 from latentreg.fitting.specification import Specification
 from latentreg.fitting.wording import Wording
 from latentreg.likelihoods.derivatives import Predictors
-from latentreg.likelihoods.gamma import likelihood_of
 from latentreg.likelihoods.location_scale import MEAN, SCALE
 from latentreg.likelihoods.selection import INDEX, Passed, probit
 from latentreg.models.tobit import Tobit
@@ -27,27 +27,44 @@ from latentreg.sample.recording import Censoring, Hurdle
 from latentreg.solve.newton import pilot_of
 from latentreg.solve.objective import Part, RowObjective, Rows
 
+INVOLVED = 1e-6  # a smaller share of a direction is rounding error
+WORDING = Wording(
+    "{y} stays at its limit in {share} of the rows. One equation explains who passes the limit, and another "
+    "explains the amount for those who do.",
+    exact="past the limit",
+    left=None,
+    right=None,
+    unselected="at the limit",
+)
+WORDING_WITH_TOP_CODE = replace(
+    WORDING,
+    story="{y} stays at its lower limit, or is top-coded, in {share} of the rows. One equation explains who passes the "
+    "lower limit, and another explains the amount for those who do, as it would be without the top code.",
+    exact="between the limits",
+    right="top-coded",
+    unselected="at the hurdle",
+)
+
 
 @dataclass(frozen=True)
 class TwoPartRegression(TruncatedRegression):
     title = "Two-part (hurdle) regression"
-    wording = Wording(
-        "{y} stays at its limit in {share} of the rows. One equation explains who passes the limit, and another "
-        "explains the amount for those who do.",
-        exact="past the limit",
-        left=None,
-        right=None,
-        unselected="at the limit",
-    )
     has_rows_at_limit = True
     can_absorb = False
 
-    summarise = Model.summarise
+    @property
+    def wording(self) -> Wording:  # type: ignore[override]
+        return WORDING_WITH_TOP_CODE if self.encoder.rule.hides_values else WORDING
+
+    @property
+    def _side(self) -> int:
+        assert isinstance(self.encoder.rule, Hurdle)
+        return self.encoder.rule.side
 
     @classmethod
     def specified(cls, spec: Specification) -> Model:
-        if (spec.limits.left is None) == (spec.limits.right is None):
-            raise DataError("lr.hurdle needs exactly one of left= and right=, as in left=0.")
+        if not spec.limits:
+            raise DataError("lr.hurdle needs left= or right=, as in left=0. With both, right= is a top code.")
         passing = spec.design(spec.equation("selection") if "selection" in spec.options else spec.formula)
         rule = Hurdle(spec.outcomes, spec.limits, spec.family.logged)
         return cls(spec.encoder(rule, {INDEX: passing}, unconditional=(INDEX,)), spec.family)
@@ -57,11 +74,15 @@ class TwoPartRegression(TruncatedRegression):
         return super().can_nest(other) or (isinstance(other, Tobit) and _is_plain_normal(other))
 
     def parts(self, rows: Rows) -> list[Part]:
-        return [Part(Passed(likelihood_of(self.family)) if rows.recorded.passed > 0 else probit, rows)]
+        if rows.recorded.passed < 0:
+            return [Part(probit, rows)]
+        return [Part(Passed(likelihood), some) for likelihood, some in super().parts(rows)]
 
     def solve(self, first_pass: FirstPass, free: Array, start: Array | None = None) -> Solution:
         # The two parts share no parameter, so each is maximised alone.
         layout = self.layout
+        if first_pass.counts.right and start is None:
+            self._check_amounts_are_bounded(first_pass, free)
         of_probit = layout.mask(INDEX)
         whole = RowObjective(layout, first_pass.parts)
         theta = np.zeros(len(free)) if start is None else np.where(of_probit, start, 0)
@@ -74,6 +95,22 @@ class TwoPartRegression(TruncatedRegression):
         return Solution(
             theta, passing.value + amount.value, information, amount.free | (free & of_probit), amount.notes
         )
+
+    def _check_amounts_are_bounded(self, first_pass: FirstPass, free: Array) -> None:
+        if not first_pass.counts.exact:
+            raise EstimationError("Every row that passes the hurdle is top-coded, so the amount cannot be estimated.")
+        exact_gram = (first_pass.products[MEAN] - first_pass.sums.censored_products)[:-1, :-1]
+        try:
+            self._find_separation(first_pass, free[self.layout[MEAN]], exact_gram)
+        except Separated as found:
+            design = self.encoder.designs[MEAN]
+            sizes = np.abs(found.separation.direction) * np.sqrt(first_pass.gram(MEAN).diagonal())
+            sizes[0] = 0 if design.has_intercept else sizes[0]
+            terms = [name for name, size in zip(design.names, sizes, strict=True) if size > INVOLVED * sizes.max()]
+            raise EstimationError(
+                f"No maximum exists: among the rows that pass the hurdle, {listing(terms)} singles out some that are "
+                "all top-coded, so their amount runs to infinity. Merge that level with another, or drop the term."
+            ) from None
 
     def hypotheses(self) -> list[Hypothesis]:
         """Tobit is the special case in which the probit's index is (mu - limit) / sigma."""
@@ -88,10 +125,25 @@ class TwoPartRegression(TruncatedRegression):
         return [Hypothesis("Tobit against two-part", "one equation governs both parts", None, True, tobit)]
 
     def distribution(self, predictors: Predictors, limits: RowLimits) -> TwoPart:  # type: ignore[override]
-        if limits.keys() != {LEFT if self.encoder.rule.limits.left is not None else RIGHT}:
-            raise DataError("A two-part model has exactly one limit, on the side where it was fitted.")
-        ((side, limit),) = limits.items()
-        return TwoPart(special.ndtr(predictors[INDEX]), self.censored(predictors, limits).inside(), limit, side == LEFT)
+        side = self._side
+        if side not in limits or (side == RIGHT and LEFT in limits):
+            raise DataError("A two-part model needs its hurdle, on the side where it was fitted, and no other floor.")
+        amount: Distribution
+        amount = passed = self.censored(predictors, {side: limits[side]}).inside()
+        if side == LEFT and RIGHT in limits:
+            amount = CensoredTruncated(passed, None, limits[RIGHT])
+        return TwoPart(special.ndtr(predictors[INDEX]), amount, limits[side], side == LEFT)
+
+    def limited(self, kind: str, predictors: Predictors, limits: RowLimits) -> PerRow:
+        if kind == "truncated":  # the recorded amount of those who pass, some of whom may be top-coded
+            return self.distribution({**predictors, INDEX: np.inf}, limits).amount.mean()
+        return super().limited(kind, predictors, limits)
+
+    def _without_top_code(self, limits: RowLimits) -> RowLimits:
+        return {side: limit for side, limit in limits.items() if side != RIGHT or self._side == RIGHT}
+
+    def bounds(self, kind: str, limits: RowLimits) -> tuple[PerRow, PerRow]:
+        return super().bounds(kind, limits if kind in ("observed", "truncated") else self._without_top_code(limits))
 
     def predict(self, kind: str, predictors: Predictors, limits: RowLimits, at: PerRow = None) -> PerRow:
         if kind == "probability":
@@ -99,8 +151,8 @@ class TwoPartRegression(TruncatedRegression):
         return super().predict(kind, predictors, limits, at)
 
     def latent(self, predictors: Predictors, limits: RowLimits) -> Distribution:
-        """Quantiles and chances describe the outcome itself: nothing is hidden behind this limit."""
-        return self.distribution(predictors, limits)
+        """Quantiles and chances describe the outcome itself: nothing is hidden behind the hurdle."""
+        return self.distribution(predictors, self._without_top_code(limits))
 
     def needs_limits(self, kind: str) -> bool:
         return kind != "latent"
@@ -113,7 +165,8 @@ class TwoPartRegression(TruncatedRegression):
 
 def _is_plain_normal(model: Model) -> bool:
     designs = model.encoder.designs
-    return model.family.name == "normal" and SCALE not in designs and designs[MEAN].offset is None
+    is_plain = SCALE not in designs and designs[MEAN].offset is None and not model.encoder.rule.truncation
+    return is_plain and model.family.name == "normal"
 
 
 def _amounts(parts: list[Part]) -> list[Part]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from latentreg.fitting.location import CensoredLocation
 from latentreg.fitting.model import Model
 from latentreg.fitting.specification import Specification
+from latentreg.fitting.truncation import with_truncation
 from latentreg.fitting.wording import CENSORED
 from latentreg.models.random_intercept import RandomIntercept
 
@@ -17,6 +18,7 @@ class Tobit(CensoredLocation):
 
     @classmethod
     def specified(cls, spec: Specification) -> Model:
+        encoder = spec.encoder(with_truncation(spec.censoring, spec))
         if spec.sampling.group:
-            return RandomIntercept(spec.encoder(spec.censoring), spec.normal_family, without_effects=cls)
-        return cls(spec.encoder(spec.censoring), spec.family)
+            return RandomIntercept(encoder, spec.normal_family, without_effects=cls)
+        return cls(encoder, spec.family)

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from latentreg.arrays import Array
-from latentreg.errors import EstimationError
 from latentreg.families.limited import Truncated
 from latentreg.fitting.location import Location
 from latentreg.fitting.model import Model
@@ -17,11 +16,8 @@ from latentreg.likelihoods.derivatives import Predictors
 from latentreg.likelihoods.location_scale import MEAN
 from latentreg.sample.first_pass import FirstPass
 from latentreg.sample.recording import Truncation
-from latentreg.solve.newton import NoMaximum
 
-# In units of the outcome's spread
-DRIFTED = 3.0  # a failed search that moved the mean this far from least squares was following it to infinity
-IDLE = 50.0  # a limit this far from the data has no effect, and is probably in other units
+IDLE = 50.0  # in units of the outcome's spread: a limit so far from the data is probably in other units
 
 
 @dataclass(frozen=True)
@@ -37,8 +33,9 @@ class TruncatedRegression(Location):
     has_rows_at_limit = False
     can_absorb = True
 
-    _widest = 4.0  # a sigma 50 times the spread of the data leaves them a sliver of a remote tail
-    _truncated = True
+    @property
+    def _truncated(self) -> bool:
+        return True
 
     @classmethod
     def specified(cls, spec: Specification) -> Model:
@@ -59,15 +56,3 @@ class TruncatedRegression(Location):
 
     def distribution(self, predictors: Predictors, limits: RowLimits) -> Truncated:
         return self.censored(predictors, limits).inside()
-
-    def explain(self, failure: NoMaximum, start: Array, first_pass: FirstPass) -> EstimationError:
-        drift = (failure.theta - start)[self.layout[MEAN].start] / np.exp(self.log_spread(first_pass))
-        if not abs(drift) > DRIFTED:
-            return super().explain(failure, start, first_pass)
-        end = "minus infinity" if drift < 0 else "infinity"
-        mean = "log of the outcome's level" if self.family.logged else "mean"
-        other = "loglogistic" if self.family.name == "lognormal" else "lognormal"
-        return EstimationError(
-            f"No maximum exists: the {mean} runs to {end}, because the data are more "
-            f'skewed than any truncated form of this distribution. Try dist="{other}".'
-        )

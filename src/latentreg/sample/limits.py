@@ -1,7 +1,7 @@
 """Left and right limits, and whether a value has reached one."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from numbers import Real
 from typing import Any
 
@@ -15,6 +15,8 @@ from latentreg.tables.table import Table
 Limit = float | str | None  # a number, or a column's name
 LEFT, RIGHT = -1, 1
 SIDE_NAMES = {LEFT: "left", RIGHT: "right"}
+TRUNCATION_NAMES = {LEFT: "truncate_below", RIGHT: "truncate_above"}
+FLOOR, CEILING = 2 * LEFT, 2 * RIGHT  # among a row's limits, those of a sample that is truncated as well
 PRINTED = 6e-7  # of a value: the most that printing it to 7 digits, after float32, can change it
 _SINGLE = 1.2e-7  # the precision of float32
 _ARITHMETIC = 1e-13  # of a value: some hundreds of roundings of a double
@@ -25,15 +27,16 @@ class Limits:
     left: Limit = None
     right: Limit = None
     exact: tuple[int, ...] = field(default=(), compare=False)  # sides whose infinite limit says that a pile is exact
+    truncation: "Limits | None" = field(default=None, compare=False)  # for predictions: see `within`
 
     @classmethod
-    def of(cls, left: Any, right: Any) -> "Limits":
+    def of(cls, left: Any, right: Any, names: dict[int, str] = SIDE_NAMES) -> "Limits":
         def checked(limit: Any, side: int) -> Limit:
             if limit is None or isinstance(limit, str):
                 return limit
             limit = limit[()] if isinstance(limit, np.ndarray) else limit
             if isinstance(limit, bool) or not isinstance(limit, Real) or not side * float(limit) > -math.inf:
-                raise DataError(f"{SIDE_NAMES[side]}= must be a number, a column's name or an array, not {limit!r}.")
+                raise DataError(f"{names[side]}= must be a number, a column's name or an array, not {limit!r}.")
             return None if math.isinf(limit) else float(limit)
 
         given = {LEFT: left, RIGHT: right}
@@ -44,6 +47,10 @@ class Limits:
             raise DataError(f"The left limit ({left}) must be below the right limit ({right}), in every row.")
         return limits
 
+    def within(self, truncation: "Limits") -> "Limits":
+        """These limits of censoring, in a truncated sample. Their `values` then include a FLOOR or a CEILING."""
+        return replace(self, truncation=truncation) if truncation else self
+
     def __bool__(self) -> bool:
         return self.left is not None or self.right is not None
 
@@ -52,7 +59,8 @@ class Limits:
 
     @property
     def columns(self) -> tuple[str, ...]:
-        return tuple(limit for limit in (self.left, self.right) if isinstance(limit, str))
+        own = tuple(limit for limit in (self.left, self.right) if isinstance(limit, str))
+        return own if self.truncation is None else (*own, *self.truncation.columns)
 
     def values(self, table: Table) -> dict[int, PerRow]:
         """The limit on each side that has one. A missing per-row limit becomes an infinite one."""
@@ -63,8 +71,10 @@ class Limits:
                 values[side] = np.where(np.isnan(column), side * np.inf, column)
             elif limit is not None:
                 values[side] = limit
-        if self.columns and (crossed := values.get(LEFT, -np.inf) >= values.get(RIGHT, np.inf)).any():
+        if self.columns and np.any(crossed := values.get(LEFT, -np.inf) >= values.get(RIGHT, np.inf)):
             raise DataError(f"The left limit must be below the right limit, but is not in {table.row(crossed)}.")
+        if self.truncation is not None:
+            values |= {FLOOR if side == LEFT else CEILING: edge for side, edge in self.truncation.values(table).items()}
         return values
 
 

@@ -54,6 +54,7 @@ class Rule(ABC):
     strict: bool = field(default=True, kw_only=True)  # an outcome that is not finite is an error
     closeness: Closeness = field(default=Closeness(), kw_only=True)
     marked: tuple[int, ...] = field(default=(), kw_only=True)  # the sides on which marks in the outcome's cells decide
+    truncation: Limits = field(default=Limits(), kw_only=True)  # of a sample that is censored or bracketed as well
 
     @property
     def name(self) -> str:
@@ -61,7 +62,13 @@ class Rule(ABC):
 
     @property
     def columns(self) -> tuple[str, ...]:
-        return (*(name for outcome in self.outcomes for name in outcome.variables), *self.limits.columns)
+        of_outcomes = (name for outcome in self.outcomes for name in outcome.variables)
+        return (*of_outcomes, *self.limits.columns, *self.truncation.columns)
+
+    @property
+    def hides_values(self) -> bool:
+        """Whether some rows record only a range, in which imputation can draw their values."""
+        return False
 
     @abstractmethod
     def record(self, table: Table) -> Record: ...
@@ -87,7 +94,7 @@ class Rule(ABC):
 
     def with_outcome(self, table: Table) -> Table:
         """The rows whose outcome the model describes."""
-        return table
+        return table.without(self.in_own_units().record(table).left_out[TRUNCATED]) if self.truncation else table
 
     def flag(self, side: int) -> str | None:
         return None
@@ -135,6 +142,16 @@ class Rule(ABC):
             limits = {side: np.log(np.maximum(limit, 0)) for side, limit in limits.items()}
         return limits.get(LEFT), limits.get(RIGHT)
 
+    def binding_window(self, limits: dict[int, PerRow]) -> tuple[PerRow | None, PerRow | None]:
+        """The same, without a limit that truncates nothing, such as 0 for a logged outcome."""
+        floor, ceiling = (None if end is None or np.all(np.isinf(end)) else end for end in self.window(limits))
+        return floor, ceiling
+
+    def outside(self, values: dict[int, Array], limits: dict[int, PerRow], table: Table) -> Array:
+        """A mask of the rows whose value, for some side, has reached the limit there."""
+        reached = [self.reached(values[side], limit, side, table) for side, limit in limits.items()]
+        return np.asarray(np.logical_or.reduce(reached))
+
 
 @dataclass(frozen=True)
 class Censoring(Rule):
@@ -145,6 +162,10 @@ class Censoring(Rule):
     @property
     def columns(self) -> tuple[str, ...]:
         return (*super().columns, *(flag for flag in self.flags if flag))
+
+    @property
+    def hides_values(self) -> bool:
+        return True
 
     def flag(self, side: int) -> str | None:
         return self.flags[side == RIGHT]
@@ -220,7 +241,20 @@ class Censoring(Rule):
                 f"{cell(table, self.outcomes[0].variables[0], stranded)}, and no limit is known there. Give one "
                 f"with {name}= (--{name}), as a number or a column, or write it in the cell, as in {example}."
             )
+        if self.truncation:
+            return self._truncated(y, Outcome(point, side), missing, table)
         return Record(Outcome(self.modelled(point, table, missing), side), {MISSING: missing})
+
+    def _truncated(self, y: Array, recorded: Outcome, missing: Array | None, table: Table) -> Record:
+        """A row is outside by its own value. A flagged or marked row has none, and is outside if its limit is."""
+        flagged = np.isin(recorded.side, [side for side in (LEFT, RIGHT) if self.by_flag(side)])
+        values, limits = np.where(flagged, recorded.point, y), self.truncation.values(table)
+        outside = self.outside({LEFT: values, RIGHT: values}, limits, table)
+        point = np.where(outside, np.where(flagged, np.nan, y), recorded.point)
+        point = self.modelled(point, table, outside if missing is None else outside | missing)
+        floor, ceiling = self.binding_window(limits)
+        outcome = Outcome(point, recorded.side * ~outside, floor=floor, ceiling=ceiling)
+        return Record(outcome, {MISSING: missing, TRUNCATED: outside})
 
     def outcome(self, table: Table) -> tuple[Array, Array | None, Array | None]:
         outcome = self.outcomes[0]
@@ -268,7 +302,7 @@ class Truncation(Rule):
     def record(self, table: Table) -> Record:
         y, missing = outcome_values(self.outcomes[0], table)
         limits = self.limits.values(table)
-        outside = np.logical_or.reduce([self.reached(y, limit, side, table) for side, limit in limits.items()])
+        outside = self.outside({LEFT: y, RIGHT: y}, limits, table)
         point = self.modelled(y, table, outside if missing is None else outside | missing)
         floor, ceiling = self.window(limits)
         return Record(Outcome(point, floor=floor, ceiling=ceiling), {MISSING: missing, TRUNCATED: outside})
@@ -277,6 +311,10 @@ class Truncation(Rule):
 @dataclass(frozen=True)
 class Intervals(Rule):
     """Equal ends are an exact value, and a missing or infinite end is open."""
+
+    @property
+    def hides_values(self) -> bool:
+        return True
 
     def record(self, table: Table) -> Record:
         ends = []
@@ -289,8 +327,12 @@ class Intervals(Rule):
         if (crossed := (lower > upper) | (lower == np.inf) | (upper == -np.inf)).any():
             low, high = lower[crossed][0], upper[crossed][0]
             raise DataError(f"The lower end ({low:g}) is not below the upper end ({high:g}) in {table.row(crossed)}.")
+        limits = self.truncation.values(table)
+        outside = self.outside({LEFT: upper, RIGHT: lower}, limits, table) if limits else None
+        if outside is not None:  # such a row keeps an exact value, and has no range to impute in
+            lower, upper = (np.where(outside & (lower < upper), np.nan, end) for end in (lower, upper))
         if self.logged:
-            if (negative := (upper <= 0) | ((lower < 0) & (lower > -np.inf))).any():
+            if (negative := _unless((upper <= 0) | ((lower < 0) & (lower > -np.inf)), outside)).any():
                 raise DataError(
                     f"Under this dist= the outcome is positive, but the interval in {table.row(negative)} is not."
                 )
@@ -298,7 +340,8 @@ class Intervals(Rule):
         below, above = lower == -np.inf, upper == np.inf
         point = np.where(below, upper, np.where(above, lower, (lower + upper) / 2))
         side = above.view(np.int8) - below.view(np.int8)
-        return Record(Outcome(point, side, lower, upper), {MISSING: below & above})
+        outcome = Outcome(point, side, lower, upper, *self.binding_window(limits))
+        return Record(outcome, {MISSING: below & above, TRUNCATED: outside})
 
 
 @dataclass(frozen=True)
@@ -334,23 +377,39 @@ class Selection(Rule):
 
 @dataclass(frozen=True)
 class Hurdle(Rule):
-    """A row passes unless it is at or beyond the one limit. Those that pass are truncated there."""
+    """A row passes unless it is at or beyond the hurdle. Those that pass are truncated there.
+
+    With two limits, the left one is the hurdle, and the right one is a top code.
+    """
+
+    @property
+    def side(self) -> int:
+        """Where the hurdle is."""
+        return RIGHT if self.limits.left is None else LEFT
+
+    @property
+    def hides_values(self) -> bool:
+        return self.limits.left is not None and self.limits.right is not None
 
     def can_limit(self, side: int) -> bool:
-        return self.limits[side] is not None
+        return side == RIGHT or self.side == LEFT
 
     def record(self, table: Table) -> Record:
         y, missing = outcome_values(self.outcomes[0], table)
-        ((side, limit),) = (limits := self.limits.values(table)).items()
-        if (unlimited := np.isinf(limit)).any():
+        limits, side = self.limits.values(table), self.side
+        if (unlimited := np.isinf(limits[side])).any():
             raise DataError(
                 f"A two-part model needs a {SIDE_NAMES[side]} limit in every row, but {table.row(unlimited)} has none."
             )
-        stopped = self.reached(y, limit, side, table)
+        stopped = self.reached(y, limits[side], side, table)
+        censored: PerRow = 0
+        if self.hides_values:
+            capped = self.reached(y, limits[RIGHT], RIGHT, table)
+            y, censored = np.where(capped, limits[RIGHT], y), capped.view(np.int8)
         point = self.modelled(y, table, stopped if missing is None else stopped | missing)
-        # A logged outcome's hurdle at 0 truncates nothing.
-        floor, ceiling = (None if end is None or np.all(np.isinf(end)) else end for end in self.window(limits))
-        return Record(Outcome(point, floor=floor, ceiling=ceiling, passed=1 - stopped * 2.0), {MISSING: missing})
+        floor, ceiling = self.binding_window({side: limits[side]})
+        outcome = Outcome(point, censored, floor=floor, ceiling=ceiling, passed=1 - stopped * 2.0)
+        return Record(outcome, {MISSING: missing})
 
 
 @dataclass(frozen=True)

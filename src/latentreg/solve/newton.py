@@ -11,6 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from itertools import pairwise
+from typing import TypeVar
 
 import numpy as np
 from scipy import sparse
@@ -19,6 +20,8 @@ from latentreg.arrays import Array, DenseOrSparse
 from latentreg.errors import EstimationError
 from latentreg.solve.linalg import Cholesky, ascent_solver, submatrix
 from latentreg.solve.objective import Evaluation, Objective, RowObjective
+
+Trial = TypeVar("Trial")
 
 # When to stop
 CONVERGED = 1e-17  # this decrement leaves eight good digits in the standard errors
@@ -208,18 +211,15 @@ class Search:
         self, objective: Objective, theta: Array, at: Evaluation, step: Array, gain: float, hessian: bool
     ) -> tuple[Array, Evaluation]:
         """Shorten the step until it gains enough."""
-        noise = NOISY_GAIN * self.size
-        slack = noise if gain < noise else 0.0
-        length = self._allowed_length(step)
-        for _ in range(MOST_SHORTENINGS):
+
+        def attempt(length: float) -> tuple[float, Evaluation]:
             trial = objective(theta + length * step, hessian or length < 1)
-            usable = math.isfinite(trial.value + trial.gradient @ step)
-            if usable and trial.value >= at.value + SUFFICIENT_GAIN * length * gain - slack:
-                return theta + length * step, trial
-            # Go to the top of the parabola through what is known, but keep between a tenth and a half of the step.
-            top = gain * length / (2 * (gain * length + at.value - trial.value)) if usable else 0.0
-            length *= min(max(top, 0.1), 0.5)
-        raise NoMaximum(Reason.NO_STEP, theta, at.value)
+            return trial.value if math.isfinite(trial.gradient @ step) else math.nan, trial
+
+        found = shortened(attempt, self._allowed_length(step), at.value, gain, self.size)
+        if found is None:
+            raise NoMaximum(Reason.NO_STEP, theta, at.value)
+        return theta + found[0] * step, found[1]
 
     def _allowed_length(self, step: Array) -> float:
         return LONGEST_LOG_STEP / max(self._logarithmic_size(step), LONGEST_LOG_STEP)
@@ -273,6 +273,22 @@ class Search:
         profile = replace(self, constraint=suspect, escaped=None, iterations=PILOT_ITERATIONS)
         if any(profile.attempt(objective, theta + side * move).value > value - LEVEL * self.size for side in (1, -1)):
             raise NoMaximum(Reason.LEVELS_OFF, theta, value)
+
+
+def shortened(
+    attempt: Callable[[float], tuple[float, Trial]], length: float, value: float, gain: float, size: float
+) -> tuple[float, Trial] | None:
+    """Shorten a step until it gains enough. `attempt` gives a length's value, and all that it found."""
+    noise = NOISY_GAIN * size
+    slack = noise if gain < noise else 0.0
+    for _ in range(MOST_SHORTENINGS):
+        reached, trial = attempt(length)
+        if math.isfinite(reached) and reached >= value + SUFFICIENT_GAIN * length * gain - slack:
+            return length, trial
+        # Go to the top of the parabola through what is known, but keep between a tenth and a half of the step.
+        top = gain * length / (2 * (gain * length + value - reached)) if math.isfinite(reached) else 0.0
+        length *= min(max(top, 0.1), 0.5)
+    return None
 
 
 def _stiffened(information: DenseOrSparse, normal: Array) -> DenseOrSparse:

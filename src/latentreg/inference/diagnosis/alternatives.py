@@ -39,7 +39,7 @@ _LOGARITHM = re.compile(r"(?<![a-z])(log|ln)(?![a-z])", re.IGNORECASE)  # as in 
 class Candidate:
     label: str  # how to ask for it
     request: Request
-    of_logarithm: bool = False  # its formula and limits are the logarithms of a lognormal fit's
+    of_logarithm: bool = False  # its formula and limits are the logarithms of a logged fit's
     must_fit_better: bool = False
     same_units: bool = True  # its slopes can be compared with the fit's
 
@@ -84,7 +84,7 @@ class Alternatives:
     # Candidates. They are offered for any model: `specify` knows which ones it takes.
 
     @property
-    def _is_lognormal(self) -> bool:
+    def _is_logged(self) -> bool:
         return self.fitted.model.encoder.rule.logged
 
     @property
@@ -93,18 +93,20 @@ class Alternatives:
 
     def _other_shapes(self) -> Iterator[list[Candidate]]:
         request, model = self.fitted.request, self.fitted.model
-        if self._is_lognormal:  # dist="t" alone would put the errors on the raw scale
-            label = f"t errors for {self._logged_words}"
-            yield [Candidate(label, _changed(self._logged_request, dist="t"), of_logarithm=True, must_fit_better=True)]
-            return
-        laws = ["t", "logistic"] if model.family.name == "normal" else ["t", "normal"]
-        labels = {law: f'dist="{law}"' + (" without df=" if "df" in request.options else "") for law in laws}
-        yield [
-            Candidate(labels[law], _changed(request, without=["df"], dist=law), must_fit_better=True)
-            for law in laws
-            if law != model.family.name or "df" in request.options
-        ]
-        if not _LOGARITHM.search(model.encoder.rule.name):
+        if self._is_logged:  # heavier tails, then another skewness
+            families = [["logt", "loglogistic"], ["lognormal", "gamma", "weibull"]]
+        else:
+            families = [["t", "logistic"] if model.family.name == "normal" else ["t", "normal"]]
+        without_df = " without df=" if "df" in request.options else ""
+        for laws in families:
+            yield [
+                Candidate(
+                    f'dist="{law}"{without_df}', _changed(request, without=["df"], dist=law), must_fit_better=True
+                )
+                for law in laws
+                if law != model.family.name or "df" in request.options
+            ]
+        if not self._is_logged and not _LOGARITHM.search(model.encoder.rule.name):
             lognormal = _changed(request, without=["df"], dist="lognormal")
             yield [Candidate('dist="lognormal"', lognormal, must_fit_better=True, same_units=False)]
 
@@ -127,7 +129,7 @@ class Alternatives:
     def _two_parts(self) -> Iterator[list[Candidate]]:
         request = self.fitted.request
         candidates = [Candidate("lr.hurdle", _changed(request, "hurdle"))]
-        if not self._is_lognormal and not _LOGARITHM.search(self.fitted.model.encoder.rule.name):
+        if not self._is_logged and not _LOGARITHM.search(self.fitted.model.encoder.rule.name):
             lognormal = _changed(request, "hurdle", ["df"], dist="lognormal")
             candidates.append(Candidate('lr.hurdle with dist="lognormal"', lognormal, same_units=False))
         yield candidates if self._is_narrow else []
@@ -138,18 +140,18 @@ class Alternatives:
             return []
         left, right = counts.left / counts.total, counts.right / counts.total
         level = 0.5 if max(left, right) <= MOST_CENSORED_FOR_MEDIAN else round((left + 1 - right) / 2, 2)
-        request = self._logged_request if self._is_lognormal else self.fitted.request
+        request = self._logged_request if self._is_logged else self.fitted.request
         request = _changed(request, "censored_quantile", ["dist", "df", "scale"], quantile=level)
         label = "lr.censored_quantile" if level == 0.5 else f"lr.censored_quantile with quantile={level:g}"
-        if self._is_lognormal:
+        if self._is_logged:
             label += f" for {self._logged_words}"
-        return [Candidate(label, request, of_logarithm=self._is_lognormal)]
+        return [Candidate(label, request, of_logarithm=self._is_logged)]
 
     def _quoted(self, factor: str) -> str:
         """A factor as a formula spells it."""
         return f"`{factor}`" if factor in self.fitted.source().names and not factor.isidentifier() else factor
 
-    # A lognormal fit, restated as a normal one for the logarithm
+    # A logged fit, restated as one of the logarithm
 
     @property
     def _logged_outcome(self) -> str:
@@ -170,7 +172,7 @@ class Alternatives:
             elif limit is not None and limit > 0:
                 logged[name] = math.log(limit)
         formula = f"{self._logged_outcome} ~ {request.formula.split('~', 1)[1]}"
-        return replace(_changed(request, without=["dist", "left", "right"], **logged), formula=formula)
+        return replace(_changed(request, without=["dist", "df", "left", "right"], **logged), formula=formula)
 
     def _with_logged_limits(self, table: Table) -> Table:
         encoder = self.fitted.model.encoder
@@ -187,7 +189,7 @@ class Alternatives:
     def _tried(self, candidate: Candidate) -> Alternative | None:
         try:
             relaxed = self._fit(candidate.request, candidate.of_logarithm)
-            baseline = self._logged_baseline if candidate.of_logarithm else self._baseline
+            baseline = self._baseline
         except (DataError, EstimationError):
             return None
         if candidate.must_fit_better and relaxed.estimate.loglik - baseline.estimate.loglik < LEAST_GAIN:
@@ -199,10 +201,6 @@ class Alternatives:
     def _baseline(self) -> Subject:
         """The fit on the trials' own rows, so that the luck of the sample cancels in a difference."""
         return self._fit(self.fitted.request, of_logarithm=False)
-
-    @cached_property
-    def _logged_baseline(self) -> Subject:
-        return self._fit(self._logged_request, of_logarithm=True)
 
     @cached_property
     def _names(self) -> SavedNames:

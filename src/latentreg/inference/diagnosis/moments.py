@@ -15,7 +15,7 @@ from latentreg.arrays import Array, PerRow
 from latentreg.families.laws import NORMAL
 from latentreg.families.limited import Censored
 from latentreg.families.window import Window
-from latentreg.inference.diagnosis.reporting import ExactRange, Reporting, normal_score
+from latentreg.inference.diagnosis.reporting import ExactRange, Reporting, normal_score, within_sample
 from latentreg.inference.diagnosis.sample import Regressors, Sample
 from latentreg.inference.diagnosis.subject import Subject, is_censored
 from latentreg.likelihoods.derivatives import Derivatives, Likelihood, Predictors
@@ -55,8 +55,11 @@ def _shape_moments(error: Censored, recorded: Outcome, selection: tuple[PerRow, 
 
 def _passing_moment(error: Censored, recorded: Outcome, exact_range: ExactRange) -> PerRow:
     """Whether the row lies between its limits, less the chance of that."""
-    inside = Window(error.law, *((end - error.mu) / error.sigma for end in exact_range))
-    return (recorded.side == 0) - np.exp(inside.log_mass)
+    inside, sampled = (
+        Window(error.law, *(None if end is None else (end - error.mu) / error.sigma for end in ends)).log_mass
+        for ends in (within_sample(recorded, exact_range), (recorded.floor, recorded.ceiling))
+    )
+    return (recorded.side == 0) - np.exp(inside - sampled)
 
 
 class _Alike(NamedTuple):

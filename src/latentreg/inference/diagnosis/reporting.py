@@ -13,7 +13,7 @@ from latentreg.families.laws import NORMAL
 from latentreg.families.limited import Censored
 from latentreg.families.window import Window
 from latentreg.inference.diagnosis.sample import FOR_LIMITS, SAMPLE_WEIGHT, Sample, spread_evenly
-from latentreg.inference.diagnosis.subject import Subject, has_brackets, is_censored
+from latentreg.inference.diagnosis.subject import Subject, censored_sides, has_brackets
 from latentreg.likelihoods.outcome import Outcome
 from latentreg.sample.batch import Batch
 from latentreg.sample.limits import LEFT, RIGHT
@@ -38,6 +38,11 @@ def normal_score(error: Censored, y: PerRow) -> PerRow:
     """The standard normal quantile with the same tail probability as y."""
     z = (y - error.mu) / error.sigma
     return z if error.law is NORMAL else NORMAL.quantile(error.law.log_cdf(z), error.law.log_tail(z))
+
+
+def within_sample(recorded: Outcome, ends: tuple[PerRow, PerRow]) -> tuple[PerRow, PerRow]:
+    """The part of a range in which these rows could have been sampled."""
+    return replace(recorded, lower=ends[0], upper=ends[1]).ends
 
 
 def all_exact(recorded: Outcome) -> bool:
@@ -82,6 +87,8 @@ class _Seen(NamedTuple):
     mu: Array
     sigma: Array
     weight: Array
+    floor: Array
+    ceiling: Array
 
 
 def _seen_in(subject: Subject, batch: Batch) -> list[Array]:
@@ -89,8 +96,8 @@ def _seen_in(subject: Subject, batch: Batch) -> list[Array]:
     for table, rows, _ in batch.pieces:
         recorded, weights = rows.recorded, np.asarray(table[SAMPLE_WEIGHT])
         error = model.own_error(model.layout.predictors(subject.theta, rows.designs), recorded.regressors)
-        columns = (*recorded.ends, recorded.point, recorded.side, error.mu, error.sigma, weights)
-        found.append(np.array(np.broadcast_arrays(*columns)))
+        columns = (*recorded.reported_ends, recorded.point, recorded.side, error.mu, error.sigma, weights)
+        found.append(np.array(np.broadcast_arrays(*columns, *within_sample(recorded, (-np.inf, np.inf)))))
     return found
 
 
@@ -113,10 +120,15 @@ def _brackets(family: Family, seen: _Seen) -> list[_Bracket] | None:
     if len(distinct) > MOST_BRACKETS:
         return None
     reported = np.bincount(which.ravel(), seen.weight[inexact], len(distinct))
-    law, brackets = family.law_at(seen.sigma), []
+
+    def log_mass(low: Array, high: Array) -> PerRow:
+        return Window(family.law_at(seen.sigma), (low - seen.mu) / seen.sigma, (high - seen.mu) / seen.sigma).log_mass
+
+    sampled, brackets = log_mass(seen.floor, seen.ceiling), []
     for (lower, upper), weight in zip(distinct, reported, strict=True):
-        window = Window(law, (lower - seen.mu) / seen.sigma, (upper - seen.mu) / seen.sigma)
-        brackets.append(_Bracket(lower, upper, np.log(weight / (seen.weight @ np.exp(window.log_mass)))))
+        low, high = np.maximum(lower, seen.floor), np.minimum(upper, seen.ceiling)
+        chances = np.where(low < high, np.exp(log_mass(low, high) - sampled), 0)
+        brackets.append(_Bracket(lower, upper, np.log(weight / (seen.weight @ chances))))
     return brackets
 
 
@@ -155,11 +167,10 @@ class Reporting:
         if self.brackets is not None and not all_exact(rows.recorded):
             yield from (bracket.possibility(rows) for bracket in self.brackets)
             return
-        if is_censored(self.subject.model):
-            for side, limit in zip((LEFT, RIGHT), exact_range, strict=True):
-                if np.isfinite(limit).any():
-                    yield Possibility(replace(rows.recorded, point=limit, side=np.full(rows.count, side)), 0.0)
-        yield from _exact_values(rows, error, exact_range)
+        for side, limit in zip((LEFT, RIGHT), exact_range, strict=True):
+            if side in censored_sides(self.subject.model) and np.isfinite(limit).any():
+                yield Possibility(replace(rows.recorded, point=limit, side=np.full(rows.count, side)), 0.0)
+        yield from _exact_values(rows, error, within_sample(rows.recorded, exact_range))
 
 
 def _exact_values(rows: Rows, error: Censored, exact_range: ExactRange) -> Iterator[Possibility]:

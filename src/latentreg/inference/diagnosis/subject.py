@@ -9,7 +9,8 @@ from latentreg.fitting.model import Model
 from latentreg.fitting.steps import estimate
 from latentreg.fitting.variance_options import VarianceChoice
 from latentreg.inference.fitted import Fitted
-from latentreg.sample.recording import Censoring, Intervals
+from latentreg.sample.limits import LEFT, RIGHT
+from latentreg.sample.recording import Censoring, Hurdle, Intervals
 from latentreg.tables.table import Source
 
 
@@ -53,6 +54,13 @@ class Subject:
 def is_censored(model: Model) -> bool:
     """Whether an outcome beyond a limit is recorded at that limit."""
     return isinstance(model.encoder.rule, Censoring)
+
+
+def censored_sides(model: Model) -> tuple[int, ...]:
+    """Those on which a limit would censor. A two-part model's top code does, and its hurdle does not."""
+    if isinstance(model.encoder.rule, Hurdle):
+        return (RIGHT,) if model.encoder.rule.hides_values else ()
+    return (LEFT, RIGHT) if is_censored(model) else ()
 
 
 def has_brackets(model: Model) -> bool:
