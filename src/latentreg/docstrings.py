@@ -14,7 +14,7 @@ _SHARED = {
         'Values at which to hold regressors, as in `{"age": [30, 50]}`. Each combination gives a row of results.',
     ),
     "ax": ("matplotlib.axes.Axes, optional", "Where to draw. By default, in a new figure."),
-    "by": ("str or list of str, optional", "Columns within whose groups to average."),
+    "by": ("str or list of str, optional", "Columns within whose groups to work."),
     "count": ("int", "The number of completed data sets."),
     "data": ("DataFrame or path, optional", "Other rows. By default, those that the fit was given."),
     "flag": ("bool", "Whether to add the column `imputed`, which is true where a value was replaced."),

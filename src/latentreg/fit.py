@@ -28,6 +28,7 @@ from latentreg.inference.averages.margins import Averaging
 from latentreg.inference.diagnosis import Diagnosis, diagnose
 from latentreg.inference.fitted import Fitted
 from latentreg.inference.prediction import Target
+from latentreg.inference.summaries import uncapped
 from latentreg.inference.wald import TestResult
 from latentreg.io.output import FilePath, write_text
 from latentreg.report import saving, summary
@@ -422,7 +423,18 @@ class Fit:
         """
         return residuals.forecast_scores(self._fitted, data)
 
-    def impute(self, seed: Seed = None, *, method: str = "draw", data: Any = None, flag: bool = False) -> Any:
+    # The outcome without its limits
+
+    def impute(
+        self,
+        seed: Seed = None,
+        *,
+        method: str = "draw",
+        data: Any = None,
+        flag: bool = False,
+        mean_above: Any = None,
+        upper: Any = None,
+    ) -> Any:
         """Replace each censored value of the outcome by one from beyond its limit.
 
         Returns
@@ -430,9 +442,11 @@ class Fit:
         Series or DataFrame
             The completed outcome, under the rows' own index. It is a DataFrame with `flag`.
         """
-        return imputation.impute(self._fitted, data, method, seed, flag)
+        return imputation.impute(self._fitted, data, method, [seed], flag, mean_above, upper)[0]
 
-    def imputations(self, count: int, seed: Seed = None, *, data: Any = None) -> list[Any]:
+    def imputations(
+        self, count: int, seed: Seed = None, *, data: Any = None, mean_above: Any = None, upper: Any = None
+    ) -> list[Any]:
         """Completed outcomes for multiple imputation, each under its own draw of the parameters. See `lr.pool`.
 
         Returns
@@ -440,10 +454,32 @@ class Fit:
         list of Series
             Each is like a result of `impute`.
         """
-        return [
-            imputation.impute(self._fitted, data, "draw", own, False, redraw=True)
-            for own in imputation.seeds_for(count, seed)
-        ]
+        seeds = imputation.seeds_for(count, seed)
+        return imputation.impute(self._fitted, data, "draw", seeds, False, mean_above, upper, redraw=True)
+
+    def describe(
+        self,
+        statistics: Names = None,
+        *,
+        by: Names = None,
+        mean_above: Any = None,
+        upper: Any = None,
+        level: float = 0.95,
+        seed: Seed = None,
+        data: Any = None,
+    ) -> pd.DataFrame:
+        """Statistics of the outcome without its limits: exact rows as recorded, and the others as the fit imputes them.
+
+        The intervals allow for the sampling design and for the imputation. Nothing is random, and `seed` is not
+        needed, except with `data`, group effects or a two-step estimator.
+
+        Returns
+        -------
+        DataFrame
+            A row for each group and `statistic`, with `estimate`, `std_error`, `conf_low` and `conf_high`. `tail_low`
+            and `tail_high` are the range of the estimate under lighter and heavier tails than the model's.
+        """
+        return uncapped.describe(self._fitted, statistics, names_of(by), data, level, mean_above, upper, seed)
 
     # Tests
 

@@ -1,6 +1,6 @@
 """Replacing censored values by draws from beyond their limits, or by their conditional means."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -10,12 +10,15 @@ import pandas as pd
 
 from latentreg.arrays import Array
 from latentreg.errors import DataError, check_choice, warn
-from latentreg.families.limited import Seed, generator
+from latentreg.families.limited import Distribution, Seed, generator
 from latentreg.fitting.model import GroupEffects, Model
+from latentreg.fitting.predictive import Regressors
 from latentreg.inference.draws import Uniforms
 from latentreg.inference.fitted import Fitted
+from latentreg.inference.matching import Matching
 from latentreg.inference.prediction import on_each_partition
 from latentreg.inference.predictor import Encoded, Predictor
+from latentreg.inference.top_codes import TopCode, default_bound, explodes
 from latentreg.likelihoods.derivatives import Predictors
 from latentreg.likelihoods.location_scale import MEAN, SCALE
 from latentreg.sample.limits import Limits
@@ -23,7 +26,7 @@ from latentreg.sample.recording import MISSING, Censoring, Intervals, Rule
 from latentreg.sample.sampling import Sampling
 from latentreg.tables.columns import group_keys
 from latentreg.tables.numeric import cell, flags, numbers
-from latentreg.tables.table import Source, Table
+from latentreg.tables.table import ROW_NUMBER, PerRowFunction, Source, Table
 
 UNTOUCHED, IMPUTED, NO_REGRESSOR, UNDETERMINED, OUTSIDE_SUBSET, NO_FIT = range(6)
 _REASONS = {
@@ -33,6 +36,7 @@ _REASONS = {
     NO_FIT: "are in a group that has no fit",
 }
 GROUP = "<group>"
+MODEL_ALONE = TopCode()
 OUTPUTS: dict[str, type] = {"value": float, "status": np.int8}
 
 
@@ -53,18 +57,19 @@ class Imputation:
     fill: Fill
     subset: str | None = None  # the fit does not describe the rows outside it
     copies: str | None = None  # frequency weights, if values are drawn
+    top: TopCode = MODEL_ALONE
 
     @classmethod
-    def of(cls, model: Model, source: Source, fill: Fill, method: str) -> "Imputation":
+    def of(cls, model: Model, source: Source, fill: Fill, method: str, top: TopCode = MODEL_ALONE) -> "Imputation":
         sampling = model.encoder.sampling
         copies = sampling.weights if sampling.frequency and method == "draw" else None
-        present = [name if name in source.names else None for name in (sampling.subset, copies)]
-        return cls(model.encoder.rule.reading(source).in_own_units(), fill, *present)
+        subset, copies = (name if name in source.names else None for name in (sampling.subset, copies))
+        return cls(model.encoder.rule.reading(source).in_own_units(), fill, subset, copies, top)
 
     @property
     def columns(self) -> list[str]:
         """Those that it reads beside the model's."""
-        return [name for name in (self.subset, self.copies) if name is not None]
+        return [name for name in (self.subset, self.copies, *self.top.columns) if name is not None]
 
     def __call__(self, table: Table) -> dict[str, Array]:
         record = self.rule.record(table)
@@ -80,10 +85,11 @@ class Imputation:
             raise DataError(
                 f"{cell(table, self.copies, many)}, so that row stands for several observations, and one draw "
                 f"cannot. Impute repeated rows, as with data=data.loc[data.index.repeat(data[{self.copies!r}])]"
-                f'.drop(columns={self.copies!r}), or use method="mean".'
+                f'.drop(columns={self.copies!r}), use method="mean", or summarise the table with describe().'
             )
         if len(rows := np.flatnonzero(hidden)):
-            for name, values in self.fill(table.take(rows), *recorded.take(rows).ends).items():
+            censored, (lower, upper) = table.take(rows), recorded.take(rows).ends
+            for name, values in self.fill(censored, lower, self.top.bounded(censored, lower, upper)).items():
                 results[name][rows] = values
         return results
 
@@ -98,6 +104,18 @@ class FromFit:
     thetas: Array | None = (
         None  # of several plain Tobit fits with one design; column GROUP picks each row's, and its key
     )
+    is_restrained: bool = False  # open rows get the default bound
+
+    @property
+    def has_group_effects(self) -> bool:
+        """Whether a row's values depend on other rows, beyond what the parameters hold."""
+        return self.intercepts is not None
+
+    def beyond(self, predictors: Predictors, regressors: Regressors, lower: Array, upper: Array) -> Distribution:
+        model = self.predictor.model
+        if self.is_restrained:
+            upper = np.where(upper == np.inf, default_bound(model.own_error(predictors, regressors), lower), upper)
+        return model.beyond(predictors, regressors, lower, upper)
 
     def __call__(self, table: Table, lower: Array, upper: Array) -> dict[str, Array]:
         value, status = np.full(len(table), np.nan), np.full(len(table), NO_REGRESSOR, dtype=np.int8)
@@ -117,7 +135,7 @@ class FromFit:
             predictors = {MEAN: np.einsum("nk,nk->n", encoded.designs[MEAN].to_array(), own[:, :-1]), SCALE: own[:, -1]}
         if self.intercepts is not None:
             predictors, weights = self._given_group(model, encoded)
-        law = model.beyond(predictors, model.encoder.regressor_values(encoded.table), lower, upper)
+        law = self.beyond(predictors, model.encoder.regressor_values(encoded.table), lower, upper)
         if (uniforms := self.uniforms) is not None:
             if self.thetas is not None:
                 uniforms = Uniforms(uniforms.key[np.asarray(encoded.table[GROUP])])
@@ -146,7 +164,7 @@ class FromFit:
         return model.given_effect(encoded.predictors, nodes), chances
 
 
-def fill_from(fitted: Fitted, uniforms: Uniforms | None, redraw: bool) -> FromFit:
+def fill_from(fitted: Fitted, uniforms: Uniforms | None, redraw: bool, top: TopCode = MODEL_ALONE) -> FromFit:
     """With `redraw`, the parameters are drawn from their sampling distribution first."""
     model, result = fitted.model, fitted.estimate
     theta, uniforms = result.theta.copy(), None if uniforms is None else uniforms.for_fit(fitted)
@@ -155,7 +173,7 @@ def fill_from(fitted: Fitted, uniforms: Uniforms | None, redraw: bool) -> FromFi
         theta[result.free] += result.covariance.draw(result.free, uniforms.generator())
     predictor = Predictor(model, theta, tuple(model.encoder.designs), Limits(), result.blind_spots, lenient=True)
     intercepts = model.group_effects(fitted.batches, theta)
-    return FromFit(predictor, uniforms, intercepts)
+    return FromFit(predictor, uniforms, intercepts, is_restrained=top.upper is None and explodes(model))
 
 
 def finish_imputation(name: str, flag: bool, frame: pd.DataFrame) -> Any:
@@ -173,15 +191,50 @@ def needed_columns(model: Model) -> tuple[str, ...]:
     return replace(model.encoder, sampling=Sampling(group=model.encoder.sampling.group)).columns
 
 
-def impute(fitted: Fitted, data: Any, method: str, seed: Seed, flag: bool, redraw: bool = False) -> Any:
-    check_imputable(fitted.model, method)
-    source, columns = fitted.source(data), needed_columns(fitted.model)
-    source.require(columns)
-    uniforms = Uniforms.seeded(seed) if method == "draw" else None
-    function = Imputation.of(fitted.model, source, fill_from(fitted, uniforms, redraw), method)
-    columns = (*columns, *function.columns)
-    frame = (source if uniforms is None else source.numbered(columns)).per_row(function, columns, OUTPUTS)
-    return on_each_partition(frame, partial(finish_imputation, fitted.model.encoder.rule.name, flag))
+def completed(
+    model: Model,
+    source: Source,
+    shared: Imputation,
+    function: PerRowFunction,
+    also: Sequence[str] = (),
+    cut: bool = True,
+) -> Any:
+    """A frame of OUTPUTS. `function` is `shared`, or hands groups of rows to variants of it, and reads `also`."""
+    columns = [*needed_columns(model), *shared.columns, *also]
+    if not shared.top.has_mean:
+        return source.numbered(columns).per_row(function, columns, OUTPUTS, cut)
+    sampling = model.encoder.sampling
+    if sampling.weights is not None:
+        if sampling.weights not in source.names:
+            raise DataError(f"mean_above= is a weighted mean, so these data need the weights, {sampling.weights!r}.")
+        columns.append(sampling.weights)
+    source = source.numbered(columns)
+    numbered = [*columns, ROW_NUMBER] if ROW_NUMBER in source.names else columns
+    matching = Matching(function, shared.rule, shared.top, sampling).learned(source, numbered)
+    return source.per_row(matching, columns, OUTPUTS, cut)
+
+
+def impute(
+    fitted: Fitted,
+    data: Any,
+    method: str,
+    seeds: Sequence[Seed],
+    flag: bool,
+    mean_above: Any,
+    upper: Any,
+    redraw: bool = False,
+) -> list[Any]:
+    """A completed outcome for each seed."""
+    model, results = fitted.model, []
+    check_imputable(model, method)
+    source, top = TopCode.given(model, fitted.source(data, mean_above, upper), mean_above, upper)
+    source.require(needed_columns(model))
+    for seed in seeds:
+        uniforms = Uniforms.seeded(seed) if method == "draw" else None
+        function = Imputation.of(model, source, fill_from(fitted, uniforms, redraw, top), method, top)
+        frame = completed(model, source, function, function)
+        results.append(on_each_partition(frame, partial(finish_imputation, model.encoder.rule.name, flag)))
+    return results
 
 
 def seeds_for(count: int, seed: Seed) -> list[np.random.Generator]:

@@ -4,10 +4,11 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from latentreg.arrays import Array, PerRow
 from latentreg.errors import DataError, EstimationError
-from latentreg.families.limited import Distribution
+from latentreg.families.limited import Distribution, elementwise, floats
 from latentreg.families.pareto import Pareto
 from latentreg.fitting.model import Model
 from latentreg.fitting.parameterised import Range
@@ -108,7 +109,38 @@ class ParetoTail(Model):
         return True
 
     def beyond(self, predictors: Predictors, regressors: Regressors, lower: Array, upper: Array) -> Distribution:
-        return Pareto(np.exp(predictors[MEAN]), lower)
+        shape = np.exp(predictors[MEAN])
+        return Pareto(shape, lower) if np.isinf(upper).all() else _BoundedPareto(shape, lower, upper)
+
+
+class _BoundedPareto(Distribution):
+    """A Pareto variable, given that it lies below a bound."""
+
+    def __init__(self, alpha: PerRow, minimum: Array, bound: Array) -> None:
+        self.alpha, self.minimum, self.span = alpha, minimum, np.log(bound / minimum)
+        self.mass, self.shape = -np.expm1(-alpha * self.span), np.broadcast(alpha, minimum, bound).shape
+
+    def _moment(self, order: int) -> PerRow:
+        excess = order - self.alpha
+        integral = np.where(excess == 0, self.span, np.expm1(excess * self.span) / excess)
+        return self.minimum**order * self.alpha * integral / self.mass
+
+    @elementwise
+    def mean(self) -> PerRow:
+        return self._moment(1)
+
+    @elementwise
+    def var(self) -> PerRow:
+        return self._moment(2) - self._moment(1) ** 2
+
+    def cdf(self, y: ArrayLike) -> PerRow:
+        return np.minimum(Pareto(self.alpha, self.minimum).cdf(y) / self.mass, 1)
+
+    def sf(self, y: ArrayLike) -> PerRow:
+        return 1 - self.cdf(y)
+
+    def ppf(self, q: ArrayLike) -> PerRow:
+        return Pareto(self.alpha, self.minimum).ppf(floats(q) * self.mass)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,83 @@
+"""Stretching draws away from their limits, so that they have a given mean."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from latentreg.arrays import Array, PerRow
+
+WIDEST = 25.0  # the logarithm of the largest stretch: one row's draw may lie a hair above its limit
+MATCHED = 1e-11  # of the mean excess over the limits
+MOST_STEPS = 80  # enough for bisection alone
+
+
+@dataclass(frozen=True)
+class Excess:
+    """Values above their limits, as distances that any positive factor can multiply.
+
+    Above a positive limit, a distance is the logarithm of the ratio to that limit. Under a bound, it is the odds
+    of the way to the bound, so that no stretch passes it.
+    """
+
+    limits: Array
+    distances: Array
+    is_ratio: Array
+    crowding: PerRow  # one over the distance to the bound, and so 0 without one
+    mean_is_of_exponential: bool  # the values are logarithms, but the given mean is of the amounts
+
+    @classmethod
+    def of(
+        cls, values: Array, limits: Array, bounds: PerRow, are_logarithms: bool, mean_is_of_exponential: bool = False
+    ) -> "Excess":
+        is_ratio = (limits > 0) & (not are_logarithms)
+
+        def distance(ends: PerRow) -> Array:
+            return np.where(is_ratio, np.log(np.where(is_ratio, ends / limits, 1.0)), ends - limits)
+
+        with np.errstate(divide="ignore", invalid="ignore"):
+            plain, crowding = distance(values), 0.0 if np.isinf(bounds).all() else 1 / distance(bounds)
+        room_left = np.maximum(1 - plain * crowding, np.finfo(float).eps)
+        return cls(limits, plain / room_left, is_ratio, crowding, mean_is_of_exponential)
+
+    def stretched(self, factors: PerRow) -> "Excess":
+        return replace(self, distances=self.distances * factors)
+
+    def values_and_growth(self) -> tuple[Array, Array]:
+        """The values, and their derivatives in the logarithm of a stretch."""
+        damping = 1 / (1 + self.distances * self.crowding)
+        plain = self.distances * damping
+        with np.errstate(over="ignore", invalid="ignore"):
+            values = np.where(self.is_ratio, self.limits * np.exp(plain), self.limits + plain)
+            return values, np.where(self.is_ratio, values, 1.0) * plain * damping
+
+    @property
+    def values(self) -> Array:
+        return self.values_and_growth()[0]
+
+    def amounts(self, values: Array) -> Array:
+        """What the given mean is a mean of."""
+        return np.exp(values) if self.mean_is_of_exponential else values
+
+    def amount_slopes(self, values: Array) -> PerRow:
+        return np.exp(values) if self.mean_is_of_exponential else 1.0
+
+    def factors_for(self, means: Array, cells: Array, weights: Array) -> Array:
+        """The stretch that gives each cell its mean: 1 where that is NaN, and the widest where it is out of reach."""
+        count = len(means)
+        shares = weights / np.bincount(cells, weights, count)[cells]
+        floors = np.bincount(cells, shares * self.amounts(self.limits), count)
+        logs, low, high = np.zeros(count), np.full(count, -WIDEST), np.full(count, WIDEST)
+        with np.errstate(all="ignore"):  # a trial step may overflow, which counts as too far
+            wanted = self.amounts(means) - floors
+            for _ in range(MOST_STEPS):
+                values, growth = self.stretched(np.exp(logs)[cells]).values_and_growth()
+                found = np.bincount(cells, shares * self.amounts(values), count) - floors
+                gaps = np.where(np.isnan(means), 0.0, np.log(found / wanted))
+                if (is_done := (np.abs(gaps) < MATCHED) | (high - low < MATCHED)).all():
+                    break
+                is_short = (gaps < 0) | (found <= 0)
+                low, high = np.where(is_short, logs, low), np.where(is_short, high, logs)
+                newton = logs - gaps * found / np.bincount(cells, shares * self.amount_slopes(values) * growth, count)
+                trial = np.where((newton > low) & (newton < high), newton, (low + high) / 2)
+                logs = np.where(is_done, logs, trial)
+        return np.asarray(np.exp(logs))

@@ -1,0 +1,146 @@
+"""The sampling variance of a total, and its covariance with the estimates, under a survey's design."""
+
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import pandas as pd
+
+from latentreg.arrays import Array, DenseOrSparse
+from latentreg.errors import DataError
+from latentreg.sample.sampling import Sampling
+from latentreg.solve.linalg import as_dense
+from latentreg.solve.scores import combined_key, sum_by, weighted_gram
+from latentreg.tables.numeric import cell, numbers
+from latentreg.tables.table import Table
+from latentreg.variance.sandwich import Census, Sandwich
+
+
+class Terms(NamedTuple):
+    """To first order, a statistic's error is the sum of these terms. Several may belong to one row."""
+
+    rows: Array
+    values: Array  # (statistics, terms), with their weights
+    copies: Array | None  # the observations that each term stands for, under frequency weights
+
+
+class Spread(NamedTuple):
+    variances: Array
+    df: float  # what the design allows for these rows
+    with_parameters: Array | None  # covariances, (parameters, statistics): with the scores, or with replicates' refits
+
+
+class Design(Protocol):
+    def spread(self, terms: Terms) -> Spread: ...
+
+
+@dataclass(frozen=True)
+class Clustering:
+    """Units drawn with replacement within strata."""
+
+    units: Array | None  # each row's; None where each row is one
+    strata: Array  # each unit's
+    sampled: Array  # the number of units in each stratum, with those that have no row here
+    sign: int  # in a multiway sum
+    scores: DenseOrSparse = None  # totals by unit
+    stratum_scores: DenseOrSparse = None
+
+    @property
+    def _inflation(self) -> Array:
+        return self.sampled / (self.sampled - 1)
+
+    def score_variance(self, copies: Array | None) -> DenseOrSparse:
+        factors = self._inflation[self.strata] / (1.0 if copies is None or self.units is not None else copies)
+        return weighted_gram(self.scores, factors) - weighted_gram(self.stratum_scores, 1 / (self.sampled - 1))
+
+    def spread(self, terms: Terms) -> Spread:
+        units, totals, copies = terms
+        if self.units is not None:
+            codes, units = pd.factorize(self.units[terms.rows])
+            totals, copies = np.array([np.bincount(codes, values) for values in totals]), None
+        strata = self.strata[units]
+        by_stratum = np.array([np.bincount(strata, values, len(self.sampled)) for values in totals])
+        scaled = totals * (self._inflation[strata] / (1.0 if copies is None else copies))
+        centring = by_stratum / (self.sampled - 1)
+        variances = np.einsum("su,su->s", scaled, totals) - np.einsum("sh,sh->s", centring, by_stratum)
+        with_scores = None
+        if self.scores is not None:
+            is_every_unit = self.units is None and len(units) == len(self.strata)
+            own_scores = self.scores if is_every_unit else self.scores[units]
+            with_scores = as_dense(own_scores.T @ scaled.T - self.stratum_scores.T @ centring.T)
+        return Spread(variances, (len(units) if copies is None else float(copies.sum())) - 1, with_scores)
+
+
+@dataclass(frozen=True)
+class Clusterings:
+    """One clustering or, for several, their signed sum."""
+
+    ways: list[Clustering]
+
+    @classmethod
+    def of(
+        cls, sandwich: Sandwich, keys: dict[str, Array], copies: Array, census: Census, scores: DenseOrSparse
+    ) -> "Clusterings":
+        """`copies` is the number of observations in each row, and `scores` are the rows' own, if they are wanted."""
+        stratum_keys = keys[sandwich.stratum] if sandwich.stratum else np.zeros(len(copies), np.uint64)
+        row_strata, names = pd.factorize(stratum_keys)
+        stratum_scores = None if scores is None else sum_by(row_strata, scores)
+        ways = []
+        for way in sandwich.ways:
+            units, strata, unit_scores = None, row_strata, scores
+            if way:
+                units, distinct = pd.factorize(combined_key([stratum_keys, *(keys[name] for name in way)]))
+                strata, unit_scores = (
+                    np.empty(len(distinct), np.intp),
+                    None if scores is None else sum_by(units, scores),
+                )
+                strata[units] = row_strata
+            sampled = (
+                census[way].loc[names].to_numpy() if way in census else np.bincount(strata, None if way else copies)
+            )
+            if sampled.min() < 2:
+                where = sandwich.name_stratum(names[sampled.argmin()]) if sandwich.stratum else "The sample"
+                raise DataError(f"{where} has only one {'cluster' if way else 'row'}, so its variance is unknown.")
+            sign = -1 if way and len(way) % 2 == 0 else 1
+            ways.append(Clustering(units, strata, sampled, sign, unit_scores, stratum_scores))
+        return cls(ways)
+
+    def score_variance(self, copies: Array | None) -> DenseOrSparse:
+        first, *others = (way.sign * way.score_variance(copies) for way in self.ways)
+        return sum(others, first)
+
+    def spread(self, terms: Terms) -> Spread:
+        each = [(way.sign, way.spread(terms)) for way in self.ways]
+        total = sum(sign * spread.variances for sign, spread in each)
+        least = np.min(
+            [spread.variances for _, spread in each], axis=0
+        )  # a multiway difference can be too low by chance
+        crossed = [sign * spread.with_parameters for sign, spread in each if spread.with_parameters is not None]
+        df = min(spread.df for _, spread in each)
+        return Spread(np.maximum(np.maximum(total, least), 0), df, np.sum(crossed, axis=0) if crossed else None)
+
+
+@dataclass(frozen=True)
+class Replicates:
+    """Each replicate weight reweights the terms. Unlike recomputing, that suits quantiles under a jackknife too."""
+
+    weights: Array
+    replicates: list[Array]
+    multiplier: float
+    deviations: Array | None  # of the free parameters, under each replicate weight
+
+    @classmethod
+    def of(
+        cls, sampling: Sampling, table: Table, weights: Array, multiplier: float, deviations: Array | None
+    ) -> "Replicates":
+        replicates = [numbers(table, name) for name in sampling.replicates]
+        for name, values in zip(sampling.replicates, replicates, strict=True):
+            if (bad := ~np.isfinite(values)).any():
+                raise DataError(f"{cell(table, name, bad)}, but a replicate weight must be a finite number.")
+        return cls(weights, replicates, multiplier, deviations)
+
+    def spread(self, terms: Terms) -> Spread:
+        unweighted = terms.values / self.weights[terms.rows]
+        changes = np.array([unweighted @ replicate[terms.rows] for replicate in self.replicates])
+        crossed = None if self.deviations is None else self.multiplier * self.deviations.T @ changes
+        return Spread(self.multiplier * (changes**2).sum(axis=0), len(terms.rows) - 1, crossed)

@@ -1,0 +1,264 @@
+"""Summaries under a model with one likelihood for each row. Each hidden row is spread over its own distribution.
+
+To first order, a statistic's error is the sum of the rows' expected influences, plus its gradient times the error in
+the parameters. Both parts come from the same rows, so their covariance counts too.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+
+import numpy as np
+from scipy import sparse
+
+from latentreg.arrays import Array, DenseOrSparse
+from latentreg.inference.fitted import Fitted
+from latentreg.inference.imputation import FromFit
+from latentreg.inference.predictor import STEP, Encoded, Predictor
+from latentreg.inference.summaries.design import Clusterings, Design, Spread, Terms
+from latentreg.inference.summaries.figures import Figures, figures_of, refuse_unimputed
+from latentreg.inference.summaries.rows import DescribedRows, Group, Points, ranks_within
+from latentreg.inference.summaries.sample import WeightedSample
+from latentreg.inference.summaries.statistics import Statistic
+from latentreg.inference.summaries.tails import Tails
+from latentreg.likelihoods.derivatives import Predictors
+from latentreg.likelihoods.location_scale import MEAN
+from latentreg.likelihoods.outcome import taken
+from latentreg.sample.first_pass import parts_of
+from latentreg.sample.limits import Limits
+from latentreg.solve.blocks import LocalBlocks
+from latentreg.solve.linalg import Cholesky, as_dense, is_dense, submatrix
+from latentreg.solve.objective import Rows
+from latentreg.solve.scores import score_totals, scored
+from latentreg.tables.table import Table, block_slices
+from latentreg.variance.covariance import forms_of
+
+FEWEST_POINTS, MOST_POINTS = 4, 32_768  # of one row
+GROUP_POINTS, ALL_GROUPS_POINTS = 8_192, 262_144  # what small groups get: each at most, and together
+TAIL_POWER = 3  # a row's slices of probability narrow towards an open end, where a small chance holds much of the total
+GOLDEN = (5**0.5 - 1) / 2  # its multiples fill (0, 1) evenly
+EDGE = 1e-15  # a level that rounds to 1 would have an infinite quantile
+QUANTILE_WIDTH = 40  # about the number of arrays that finding quantiles makes
+
+
+def is_linearisable(fitted: Fitted, fill: FromFit) -> bool:
+    model, solution = fitted.model, fitted.estimate.solution
+    is_plain_maximum = model.is_maximum_likelihood and solution is not None and solution.information is not None
+    return is_plain_maximum and model.row_by_row() is model and not fill.has_group_effects
+
+
+def _point_counts(rows: DescribedRows) -> Array:
+    """Heavy rows, and the rows of small groups, get more points, so that the grid adds little error to any group."""
+    counts, least = np.empty(len(rows.hidden), np.intp), min(GROUP_POINTS, ALL_GROUPS_POINTS // len(rows.groups))
+    for group in (group for group in rows.groups if len(group.hidden)):
+        weights = rows.hidden_weights[group.hidden]
+        wanted = np.clip(FEWEST_POINTS * rows.observations(rows.hidden[group.hidden]), least, ALL_GROUPS_POINTS)
+        counts[group.hidden] = np.clip(wanted * weights / weights.sum(), FEWEST_POINTS, MOST_POINTS)
+    return counts
+
+
+def _grid(rows: DescribedRows, centres: Array) -> tuple[Points, Array]:
+    """One point in each slice of a row's probability, with its level. Similar rows take unlike places in the slices."""
+    counts, offsets = _point_counts(rows), np.empty(len(centres))
+    offsets[np.argsort(centres)] = (0.5 + GOLDEN * np.arange(len(centres))) % 1
+    owners, ranks = np.repeat(np.arange(len(counts)), counts), ranks_within(counts)
+    is_top, is_open = (rows.upper == np.inf)[owners], np.isinf(rows.upper - rows.lower)[owners]
+    near, far = (np.where(is_open, edge**TAIL_POWER, edge) for edge in (np.array([ranks, ranks + 1]) / counts[owners]))
+    from_end = np.maximum(near + offsets[owners] * (far - near), EDGE)
+    return Points(counts, owners, far - near), np.where(is_top, 1 - from_end, from_end)
+
+
+def _row_scores(fitted: Fitted, table: Table) -> DenseOrSparse:
+    """Weighted scores, (rows, parameters), with zeros in the rows that the likelihood leaves out."""
+    model, layout = fitted.model, fitted.model.layout
+    batch = model.encoder.read(table)
+    if not batch.pieces:
+        return sparse.csr_array((len(table), layout.size))
+    used, rows, _ = batch.pieces[0]
+    rows.places = np.arange(rows.count)
+    first = {name: np.zeros(rows.count) for name in layout.slices}
+    for part, derivatives in scored(layout, fitted.estimate.maximum, parts_of(model.parts, batch)):
+        for name, values in derivatives.items():
+            first[name][part.place_numbers] = values
+    whole = Rows(rows.count, rows.designs, rows.recorded, rows.weights)
+    return score_totals(layout, whole, first, np.arange(len(table))[table.places_of(used)], len(table))
+
+
+@dataclass(frozen=True)
+class Linearised:
+    rows: DescribedRows
+    fill: FromFit
+    statistics: tuple[Statistic, ...]
+
+    @property
+    def _fitted(self) -> Fitted:
+        return self.rows.fitted
+
+    @cached_property
+    def encoded(self) -> Encoded:
+        table = self.rows.hidden_table
+        encoded = self.fill.predictor.encode(table)
+        if len(encoded.table) < len(table):
+            lost = np.ones(len(table), dtype=bool)
+            lost[table.places_of(encoded.table)] = False
+            refuse_unimputed(table, lost)
+        return encoded
+
+    @cached_property
+    def _spread_rows(self) -> tuple[Tails, dict[str, Array]]:
+        """The values at the points, and their derivatives in each predictor before any matching."""
+        rows, encoded, model = self.rows, self.encoded, self._fitted.model
+        points, levels = _grid(rows, encoded.predictors[MEAN])
+        regressors, upper = model.encoder.regressor_values(encoded.table), rows.bounded_upper
+        stepper = Predictor.of(self._fitted, self.fill.predictor.equations, Limits(), True)
+        # A first stage's predictor has the units of its regressor.
+        steps = {name: STEP * values.std() for name, values in model.encoder.regressor_values(rows.table).items()}
+        stepper = replace(stepper, scalar_steps=stepper.scalar_steps | steps)
+
+        def of_block(block: slice) -> tuple[Array, dict[str, Array]]:
+            owners = points.owners[block]
+            own = {name: values[owners] for name, values in regressors.items()}
+            ends = rows.lower[owners], upper[owners]
+
+            def quantiles(predictors: Predictors) -> Array:
+                return np.asarray(self.fill.beyond(predictors, own, *ends).ppf(levels[block]))
+
+            predictors = {name: taken(values, owners) for name, values in encoded.predictors.items()}
+            if self._fitted.estimate.covariance.kind == "none":
+                return quantiles(predictors), {}
+            found = stepper.derivatives(quantiles, predictors)
+            return found.value, found.first
+
+        blocks = LocalBlocks[slice](block_slices(len(levels), QUANTILE_WIDTH), len(levels))
+        values, slopes = zip(*blocks.map(of_block).collect(), strict=True)
+        joined = {name: np.concatenate([each[name] for each in slopes]) for name in slopes[0]}
+        return Tails(rows, points, np.concatenate(values)), joined
+
+    @property
+    def tails(self) -> Tails:
+        return self._spread_rows[0]
+
+    @cached_property
+    def _moves(self) -> dict[str, Array]:
+        """The derivatives of the final values in each predictor, while every cell's stretch stays as it is."""
+        tails, slopes = self._spread_rows
+        if not self.rows.top.has_mean:
+            return slopes
+        before, after = tails.excess.values_and_growth()[1], tails.matched.values_and_growth()[1]
+        chain = np.ones(len(tails.values))
+        chain[tails.tops] = np.divide(after, before, out=np.ones(len(before)), where=before > 0)
+        return {name: chain * slope for name, slope in slopes.items()}
+
+    def _gradients(self, points: Array, pulls: Array, hidden: Array) -> Array:
+        """(statistics, parameters), from the statistics' derivatives in the values at all the points of some rows."""
+        layout, counts = self._fitted.model.layout, self.tails.points.counts[hidden]
+        gradients, starts = np.zeros((len(pulls), layout.size)), np.cumsum(counts) - counts
+        for name, moves in self._moves.items() if len(hidden) else ():
+            by_row = np.add.reduceat(pulls * moves[points], starts, axis=1)
+            if (design := self.encoded.designs.get(name)) is None:
+                gradients[:, layout[name].start] = by_row.sum(axis=1)
+            else:
+                design = design if len(hidden) == len(design) else design.take(hidden)
+                gradients[:, layout[name]] = [design.total(values) for values in by_row]
+        return gradients
+
+    @cached_property
+    def _cell_terms(self) -> tuple[Array, Array, DenseOrSparse, Array]:
+        """Each point's growth under a stretch. Then the growth, gradient and sampling variance of cells' totals."""
+        tails, layout, count = self.tails, self._fitted.model.layout, len(self.tails.known_means)
+        values, growth = tails.matched.values_and_growth()
+        weights, owners, hidden = (
+            tails.weights * tails.matched.amount_slopes(values),
+            tails.owners,
+            len(self.rows.hidden),
+        )
+        first = {name: np.bincount(owners, weights * moves[tails.tops], hidden) for name, moves in self._moves.items()}
+        every_row = Rows(hidden, self.encoded.designs, None)  # type: ignore[arg-type]
+        gradients = score_totals(layout, every_row, first, self.rows.cells[0] + 1, count + 1)[1:]
+        amounts = tails.matched.amounts(values)
+        squares = (amounts - np.bincount(owners, tails.points.shares[tails.tops] * amounts, hidden)[owners]) ** 2
+        squares *= tails.weights * (1.0 if self.rows.sampling.frequency else self.rows.hidden_weights[owners])
+        all_growth = np.zeros(len(tails.values))
+        all_growth[tails.tops] = np.where(np.isnan(tails.known_means)[tails.cells], 0.0, growth)
+        return all_growth, np.bincount(tails.cells, weights * growth), gradients, np.bincount(tails.cells, squares)
+
+    def _through_known_means(self, points: Array, pulls: Array) -> tuple[Array, Array]:
+        """What matching takes from the gradients, and what it adds to the variances.
+
+        A cell's mean is itself that of a sample, so it brings back the sampling error of the hidden values.
+        """
+        growth, cell_growth, gradients, variances = self._cell_terms
+        cells = self.rows.cells[0][self.tails.points.owners[points]] + 1
+        by_cell = np.array([np.bincount(cells, each, len(variances) + 1)[1:] for each in pulls * growth[points]])
+        per_total = by_cell / cell_growth
+        return as_dense(per_total @ gradients), per_total**2 @ variances
+
+    @cached_property
+    def _design(self) -> Design:
+        if self.rows.sampling.replicates:
+            return self.rows.replicates(self._fitted.estimate.influence.deviations)
+        encoder = self._fitted.model.encoder
+        blocks = self.rows.table.blocks(encoder.columns, encoder.row_width).map(partial(_row_scores, self._fitted))
+        scores = blocks.collect()
+        is_all_dense = all(map(is_dense, scores))
+        stacked = np.concatenate(scores) if is_all_dense else sparse.vstack(list(map(sparse.csr_array, scores)), "csr")
+        return self.rows.clusterings(stacked)
+
+    @cached_property
+    def _bread_and_meat(self) -> tuple[Cholesky, DenseOrSparse]:
+        estimate, design = self._fitted.estimate, self._design
+        assert estimate.solution is not None and isinstance(design, Clusterings)
+        meat = design.score_variance(self.rows.weights if self.rows.sampling.frequency else None)
+        return Cholesky(submatrix(estimate.solution.information, estimate.free)), submatrix(meat, estimate.free)
+
+    def _variances(self, spread: Spread, gradients: Array) -> Array:
+        """The fit's own covariance, with its corrections, gives one part's size, and the scores the correlation."""
+        free, crossed = self._fitted.estimate.free, spread.with_parameters
+        assert crossed is not None
+        from_parameters = np.maximum(forms_of(gradients)(self._fitted.estimate.covariance.matrix), 0)
+        if self.rows.sampling.replicates:
+            covariances, plain = np.einsum("sk,ks->s", gradients[:, free], crossed), from_parameters
+        else:
+            bread, meat = self._bread_and_meat
+            pulls = bread.solve(gradients[:, free].T)
+            covariances, plain = np.einsum("ks,ks->s", pulls, crossed[free]), forms_of(pulls.T)(meat)
+        scale = np.sqrt(np.maximum(plain, 0) * spread.variances)
+        correlations = np.clip(np.divide(covariances, scale, out=np.zeros(len(scale)), where=scale > 0), -1, 1)
+        return np.asarray(
+            spread.variances + from_parameters + 2 * correlations * np.sqrt(spread.variances * from_parameters)
+        )
+
+    def _errors(self, group: Group, points: Array, sample: WeightedSample) -> tuple[Array, float]:
+        covariance, exact = self._fitted.estimate.covariance, len(group.exact)
+        if covariance.kind == "none":
+            return np.full(len(self.statistics), np.nan), np.inf
+        owners = np.concatenate([group.exact, self.rows.hidden[self.tails.points.owners[points]]])
+        places = np.empty(len(self.rows.weights), np.intp)
+        places[group.rows] = np.arange(len(group.rows))
+        owners = places[owners[sample.order]]
+        sorted_points = np.flatnonzero(sample.order >= exact)
+        influences, pulls = (
+            np.zeros((len(self.statistics), len(group.rows))),
+            np.zeros((len(self.statistics), len(points))),
+        )
+        for at, statistic in enumerate(self.statistics):
+            if sample.defines(statistic):
+                influences[at] = np.bincount(owners, sample.shares * sample.influence(statistic), len(group.rows))
+                pulls[at, sample.order[sorted_points] - exact] = (sample.shares * sample.slope(statistic))[
+                    sorted_points
+                ]
+        gradients, from_means = self._gradients(points, pulls, group.hidden), np.zeros(len(pulls))
+        if self.rows.top.has_mean and len(self.tails.tops):
+            held, from_means = self._through_known_means(points, pulls)
+            gradients -= held
+        copies = self.rows.weights[group.rows] if self.rows.sampling.frequency else None
+        spread = self._design.spread(Terms(group.rows, influences, copies))
+        return self._variances(spread, gradients) + from_means, min(spread.df, covariance.df)
+
+    def figures(self, level: float) -> list[Figures]:
+        tails, found = self.tails, []
+        alternatives = tails.alternatives()
+        for group, points, sample in self.rows.samples(tails.points, tails.values):
+            others = (sample.with_values(self.rows.completed(group, values[points])) for values in alternatives)
+            estimates = np.array([[each.estimate(s) for s in self.statistics] for each in (sample, *others)])
+            found.append(figures_of(sample, self.statistics, estimates, *self._errors(group, points, sample), level))
+        return found

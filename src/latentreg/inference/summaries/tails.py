@@ -1,0 +1,102 @@
+"""The values beyond the limits: matched to a known mean, and under other tails that the data cannot rule out."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from latentreg.arrays import Array
+from latentreg.inference.stretching import Excess
+from latentreg.inference.summaries.rows import DescribedRows, Points
+from latentreg.likelihoods.outcome import taken
+
+# In three public wage files under three caps, the true mean excess over the cap was 0.42 to 2.8 times the model's.
+EXCESS_RATIOS = (1 / 3, 3.0)
+# Where the mean is known, the tail's shape is not. These powers of the distances make it more even, and less so.
+SHAPE_POWERS = (0.5, 1.75)
+LOWER_STRETCHES = (0.5, 2.0)  # of the distances below a left limit
+
+
+@dataclass(frozen=True)
+class Tails:
+    """The model's values at some points, and what becomes of those that are open at one end."""
+
+    rows: DescribedRows
+    points: Points
+    modelled: Array
+
+    @cached_property
+    def tops(self) -> Array:
+        """The points of top-coded rows. The arrays below have an entry for each of these."""
+        return np.flatnonzero(self.rows.cells[0][self.points.owners] >= 0)
+
+    @cached_property
+    def owners(self) -> Array:
+        return np.asarray(self.points.owners[self.tops])
+
+    @cached_property
+    def cells(self) -> Array:
+        return np.asarray(self.rows.cells[0][self.owners])
+
+    @cached_property
+    def weights(self) -> Array:
+        return np.asarray(self.rows.hidden_weights[self.owners] * self.points.shares[self.tops])
+
+    @property
+    def known_means(self) -> Array:
+        return self.rows.cells[1]
+
+    @cached_property
+    def excess(self) -> Excess:
+        bounds = taken(self.rows.bounds, self.owners)
+        return self.rows.top.excess(self.modelled[self.tops], self.rows.lower[self.owners], bounds)
+
+    @cached_property
+    def matched(self) -> Excess:
+        return self._with_means(self.excess, self.known_means)
+
+    @cached_property
+    def values(self) -> Array:
+        """At all the points."""
+        return (
+            self._replaced(self.modelled, self.tops, self.matched.values) if self.rows.top.has_mean else self.modelled
+        )
+
+    def _with_means(self, excess: Excess, means: Array) -> Excess:
+        return excess.stretched(excess.factors_for(means, self.cells, self.weights)[self.cells])
+
+    @staticmethod
+    def _replaced(values: Array, places: Array, others: Array) -> Array:
+        values = values.copy()
+        values[places] = others
+        return values
+
+    def _other_tops(self, ratio: float, power: float) -> Array:
+        is_known, excess = ~np.isnan(self.known_means), self.excess
+        totals = np.bincount(self.cells, self.weights)
+        floors, own = (
+            np.bincount(self.cells, self.weights * excess.amounts(values)) / totals
+            for values in (excess.limits, self.modelled[self.tops])
+        )
+        means = floors + ratio * (own - floors)
+        means = np.where(is_known, self.known_means, np.log(means) if excess.mean_is_of_exponential else means)
+        if is_known.any():
+            excess = replace(excess, distances=excess.distances ** np.where(is_known, power, 1.0)[self.cells])
+        return self._with_means(excess, means).values
+
+    def _other_bottoms(self, bottoms: Array, stretch: float) -> Array:
+        limits, values = self.rows.upper[self.points.owners[bottoms]], self.modelled[bottoms]
+        if self.rows.fitted.model.family.logged:
+            return np.asarray(limits * (values / limits) ** stretch)
+        return np.asarray(limits - stretch * (limits - values))
+
+    def alternatives(self) -> list[Array]:
+        """The values at all the points, under each combination of a light and a heavy tail at each open end."""
+        found = [self.values]
+        if len(self.tops):
+            others = (self._other_tops(*each) for each in zip(EXCESS_RATIOS, SHAPE_POWERS, strict=True))
+            found = [self._replaced(self.values, self.tops, other) for other in others]
+        if len(bottoms := np.flatnonzero((self.rows.lower == -np.inf)[self.points.owners])):
+            others = (self._other_bottoms(bottoms, stretch) for stretch in LOWER_STRETCHES)
+            found = [self._replaced(values, bottoms, other) for other in others for values in found]
+        return found

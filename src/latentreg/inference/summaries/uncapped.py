@@ -1,0 +1,101 @@
+"""`fit.describe`: statistics of the outcome with exact rows as recorded, and the others as the fit imputes them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from latentreg.errors import DataError, warn
+from latentreg.families.limited import Seed, check_seed
+from latentreg.inference import imputation
+from latentreg.inference.fitted import Fitted
+from latentreg.inference.summaries.figures import Figures
+from latentreg.inference.summaries.linearised import Linearised, is_linearisable
+from latentreg.inference.summaries.redrawn import redrawn_figures
+from latentreg.inference.summaries.rows import DescribedRows
+from latentreg.inference.summaries.statistics import Kind, Statistic, parse_statistics, summary_frame
+from latentreg.inference.top_codes import TopCode
+from latentreg.likelihoods.outcome import taken
+from latentreg.variance.covariance import critical_value
+
+DEFAULTS = ("mean", "sd", "p10", "median", "p90", "var_log", "gini", "top10", "top1")
+OF_AMOUNTS = (Kind.VAR_LOG, Kind.GINI, Kind.TOP_SHARE)
+MOMENTS = {Kind.MEAN: 1, Kind.GINI: 1, Kind.TOP_SHARE: 1, Kind.SD: 2}  # the order that each statistic needs
+
+
+def _finite_moments(rows: DescribedRows, fill: imputation.FromFit) -> int:
+    """How many of the first two moments exist, in the rows whose tails are the heaviest."""
+    (open_rows,) = np.isinf(rows.bounded_upper - rows.lower).nonzero()
+    encoded = fill.predictor.encode(table := rows.hidden_table.take(open_rows))
+    if not len(encoded.table):
+        return 2
+    varying = [values for values in encoded.predictors.values() if np.ndim(values)]
+    extreme = np.unique([pick(values) for values in varying for pick in (np.argmin, np.argmax)])
+    chosen = open_rows[table.places_of(encoded.table)][extreme]
+    law = fill.beyond(
+        {name: taken(values, extreme) for name, values in encoded.predictors.items()},
+        rows.fitted.model.encoder.regressor_values(encoded.table.take(extreme)),
+        rows.lower[chosen],
+        rows.bounded_upper[chosen],
+    )
+    return int(np.isfinite(law.mean()).all()) + int(np.isfinite(law.var()).all())
+
+
+def _objection(rows: DescribedRows, moments: int, statistic: Statistic) -> str | None:
+    """Why the statistic has no meaning for this outcome, if it has none."""
+    name, model = rows.rule.name, rows.fitted.model
+    if statistic.kind in OF_AMOUNTS and rows.top.is_logarithm:
+        return (
+            f"{statistic.name!r} describes amounts, but {name} is a logarithm. Model the amount itself, with "
+            'dist="lognormal" or "logt", and give the limits as amounts.'
+        )
+    if moments < MOMENTS.get(statistic.kind, 0):
+        return (
+            f"The fitted tail is so heavy that it has no {'variance' if moments else 'mean'}, and so no "
+            f"{statistic.name!r}. Bound it with upper=, or ask for percentiles."
+        )
+    if statistic.kind is Kind.VAR_LOG:
+        not_positive = rows.recorded <= 0
+        not_positive[rows.hidden] = (rows.lower < 0) & (not model.family.logged)
+        if not_positive.any():
+            return (
+                f"'var_log' needs positive values, but {name} can be 0 or less in {rows.table.row(not_positive)}. "
+                'Leave out such rows with subset=, or keep imputed values positive with dist="lognormal".'
+            )
+    return None
+
+
+def _chosen(rows: DescribedRows, fill: imputation.FromFit, asked: Sequence[Statistic] | None) -> tuple[Statistic, ...]:
+    moments = _finite_moments(rows, fill)
+    if asked is not None:
+        for objection in filter(None, (_objection(rows, moments, statistic) for statistic in asked)):
+            raise DataError(objection)
+        return tuple(asked)
+    usable = [statistic for statistic in parse_statistics(DEFAULTS) if not _objection(rows, moments, statistic)]
+    is_positive = any(statistic.kind is Kind.VAR_LOG for statistic in usable)
+    return tuple(statistic for statistic in usable if is_positive or statistic.kind not in OF_AMOUNTS)
+
+
+def describe(
+    fitted: Fitted, statistics: Any, by: list[str], data: Any, level: float, mean_above: Any, upper: Any, seed: Seed
+) -> pd.DataFrame:
+    imputation.check_imputable(fitted.model, "draw")
+    asked = None if statistics is None else parse_statistics(statistics)
+    critical_value(level)
+    check_seed(seed)
+    source, top = TopCode.given(fitted.model, fitted.source(data, mean_above, upper, *by), mean_above, upper)
+    rows = DescribedRows.of(fitted, source, top, by)
+    fill = imputation.fill_from(fitted, None, False, top)
+    chosen = _chosen(rows, fill, asked)
+    if data is None and is_linearisable(fitted, fill):
+        found = Linearised(rows, fill, chosen).figures(level)
+    else:
+        found = redrawn_figures(rows, chosen, level, seed)
+    figures = Figures(*np.moveaxis(np.array(found), 1, 0))
+    if np.isnan(figures.estimate).any():
+        warn(
+            f"A Gini coefficient or a top share needs a positive mean, and is missing where {rows.rule.name} has none."
+        )
+    keys, tails = [group.key for group in rows.groups], {"tail_low": figures.tail_low, "tail_high": figures.tail_high}
+    return summary_frame(by, keys, chosen, *figures[:4], tails)
