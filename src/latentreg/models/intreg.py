@@ -30,6 +30,7 @@ def _rule(spec: Specification) -> Intervals:
 class IntervalRegression(CensoredLocation):
     title = "Interval regression"
     wording = BRACKETED
+    can_absorb = True
     outcome_names = ("lower", "upper")
 
     @classmethod

@@ -29,7 +29,8 @@ _MATHS = [
     ),
     *_pairs(
         "≤≥≠≈≡∼∞∈∑∂∆⋅→←↔↑↓⇒ℓ∗",
-        "leq geq neq approx equiv sim infty in sum partial Delta cdot to gets leftrightarrow uparrow downarrow Rightarrow ell ast",
+        "leq geq neq approx equiv sim infty in sum partial Delta cdot to gets leftrightarrow "
+        "uparrow downarrow Rightarrow ell ast",
     ),
 ]
 _T1_ONLY = _pairs(
