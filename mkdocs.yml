@@ -23,6 +23,7 @@ nav:
       - formulas.md
       - data.md
       - limits.md
+      - brackets.md
   - Models:
       - models.md
       - selection.md
@@ -30,7 +31,8 @@ nav:
   - Results:
       - Standard errors and tests: inference.md
       - diagnostics.md
-      - Predictions, effects and tables: results.md
+      - Predictions and effects: results.md
+      - tables.md
       - Imputation and groups: imputation.md
   - Other ways to run:
       - command-line.md

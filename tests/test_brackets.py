@@ -2,6 +2,7 @@
 
 import pickle
 import re
+from itertools import pairwise
 
 import numpy as np
 import pandas as pd
@@ -54,7 +55,8 @@ def assert_as_two_ends(fit, data=DATA, **options):
         "<$10k | $10-14.9k | $15-24.9k | $25-49.9k | >$50k",
         "£10,000 or less | £10,001 - £15,000 | £15,001 - £25,000 | £25,001 - £50,000 | More than £50,000",
         "unter 10.000 EUR | 10.000 - 14.999 EUR | 15.000 bis unter 25.000 € | 25.000€-49.999€ | 50.000 Euro und mehr",
-        "Moins de 10 000 € | De 10 000 à moins de 15 000 € | 15\u202f000 à 24\u202f999 € | 25 000-49 999 | 50 000 € ou plus",
+        "Moins de 10 000 € | De 10 000 à moins de 15 000 € | 15\u202f000 à 24\u202f999 €"
+        " | 25 000-49 999 | 50 000 € ou plus",
         "Menos de 10.000 € | Entre 10.000 y 15.000 € | De 15.001 a 25.000 € | De 25.001 a 50.000 € | Más de 50.000 €",
         "Up to $9,999.99 | $10,000.00-$14,999.99 | $15,000.00-$24,999.99 | $25,000.00-$49,999.99 | $50,000.00 and up",
         "Less than $10,000 | 10 to under $15,000 | 15 to under $25,000 | 25 to under $50,000 | $50,000 or more",
@@ -69,7 +71,7 @@ def test_cards_as_surveys_word_them(card):
     labels = card.split(" | ")
     scale = read_scale(labels, None)
     assert not scale.problems
-    assert [scale.ends[label] for label in labels] == list(zip(CUTS, CUTS[1:], strict=False))
+    assert [scale.ends[label] for label in labels] == list(pairwise(CUTS))
 
 
 @pytest.mark.parametrize(
@@ -81,6 +83,9 @@ def test_cards_as_surveys_word_them(card):
         {"below -5%": (-INF, -5), "-5% to -1%": (-5, -1), "−1 - 2%": (-1, 2), "2%-4.5%": (2, 4.5)},
         {"$500-1k": (500, 1000), "$1k-$1.5M": (1000, 1.5e6), "$0": (0, 0)},
         {"$10,000-$14,999": (10_000, 15_000), "$20,001-$30,000": (20_000, 30_000)},
+        {"250-500k": (250e3, 500e3), "500-1M": (500e3, 1e6)},
+        {"$1 to $9,999 or loss": (-INF, 10_000), "Income of $10,000 or more": (10_000, INF)},
+        {"10.000 bis unter 15.000": (10_000, 15_000)},
         {"500-999": (500, 1000), "1.000-1.499": (1000, 1500)},
         {"0.500-1.250": (0.5, 1.25), "<0.5": (-INF, 0.5)},
         {"0,5 - 1,5": (0.5, 1.5), "1,5 - 2,250": (1.5, 2.25)},
@@ -99,7 +104,7 @@ def test_gaps_signs_and_units(meanings):
         (["1-2 years", "3-4 years", "6-11 months"], 1),
         (["$1-5", "$6-10", "€11-20"], 1),
         (["5-10m", "10-20m"], 2),
-        (["Less than 10", "Less than 20", "Less than 30", "30 or more"], 3),
+        (["30 or more", "Less than 10", "Less than 20", "Less than 30"], 3),
         (["1-10", "10-20 mil"], 1),
         (["1-10", "20-10", "not 10-20", "Loss of 10 or more", "under 5 or more", "1-2-3", "50-", "None"], 7),
         (["$20,000 or more", "10 to under $20,000"], 1),

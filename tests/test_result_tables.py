@@ -44,7 +44,7 @@ def test_wide_factors_become_rows_of_fixed_effects():
     assert table["firm fixed effects"] == ["No", "Yes", "Yes"] and table["year fixed effects"] == ["No", "Yes", "No"]
     assert "kind[T.b]" in table and not any("C(" in label for label in table)
     assert table["Clustered by"][:2] == ["", "firm"] and table["Clusters"] == ["", "40", "40"]
-    assert table["x"][2] == f"{OLS.params['x']:.4g}***" and table["Observations"] == ["600"] * 3
+    assert table["x"][2] == f"{OLS.params['x']:#.4g}***" and table["Observations"] == ["600"] * 3
     assert rows(WIDE, labels={"firm": "Employer"})["Employer fixed effects"] == ["Yes"]
     assert "firm fixed effects" in rows(WIDE.margins("latent"))
 
@@ -83,13 +83,13 @@ def test_effects_groups_and_pooled_results():
     effects = FIT.margins("observed", at={"z": [0, 1]})
     table = rows({"Effects": effects})
     assert table["heading"] == ["Effects, z = 0", "Effects, z = 1"]
-    assert table["x"] == [f"{value:.4g}***" for value in effects.estimate[effects.variable == "x"]]
+    assert table["x"] == [f"{value:#.4g}***" for value in effects.estimate[effects.variable == "x"]]
     assert "z = 1" in rows(FIT.average_prediction(at={"z": [0, 1]}))
     with pytest.warns(lr.LatentRegWarning, match="no fit"):
         groups = lr.by_group(lr.tobit, "y ~ x", DATA.assign(y=DATA.y.mask(DATA.kind == "a", 5)), by="kind", right=5)
     for each in (groups, groups.tidy()):
         assert rows(each)["heading"] == ["kind = b", "kind = c"]
-        assert rows(each)["x"][1] == f"{groups['c'].params['x']:.4g}***"
+        assert rows(each)["x"][1] == f"{groups['c'].params['x']:#.4g}***"
     assert "No fit for 'kind = a'" in notes(groups)
     table = rows(lr.pool([WIDE] * 3))
     assert (table["Imputations"], table["Observations"], table["Clustered by"]) == (["3"], ["600"], ["firm"])
@@ -98,7 +98,7 @@ def test_effects_groups_and_pooled_results():
 
 def test_other_statsmodels_results():
     arrays = sm.OLS(DATA.y.to_numpy(), sm.add_constant(DATA.x.to_numpy())).fit()
-    assert rows([FIT, arrays])["Intercept"][1] == f"{arrays.params[0]:.4g}***"
+    assert rows([FIT, arrays])["Intercept"][1] == f"{arrays.params[0]:#.4g}***"
     choice = smf.mnlogit("k ~ x", DATA.assign(k=DATA.index % 3 + 5)).fit(disp=False)
     assert rows(choice, digits=3)["7: x"] == [f"{choice.params.loc['x', 1]:#.3g}"]
     assert "AIC" not in rows(smf.rlm("y ~ x", DATA).fit())
@@ -130,7 +130,7 @@ def test_pyfixest():
     pf = pytest.importorskip("pyfixest")
     fits = [pf.feols("y ~ x | firm + year", DATA.assign(y=DATA.y + at * DATA.z), {"CRV1": "firm"}) for at in (0, 1)]
     table = rows([WIDE, fits[0]])
-    assert table["x"][1] == f"{fits[0].coef()['x']:.4g}***" and table["year fixed effects"] == ["Yes", "Yes"]
+    assert table["x"][1] == f"{fits[0].coef()['x']:#.4g}***" and table["year fixed effects"] == ["Yes", "Yes"]
     assert table["Clustered by"] == ["firm", "firm"] and table["Clusters"] == ["40", "40"]
     assert rows(pf.feols("y ~ x", DATA, split="kind"))["heading"] == ["kind = a", "kind = b", "kind = c"]
     plain = lr.pool([fit.coef() for fit in fits], std_errors=[fit.se() for fit in fits], df=39)
@@ -219,7 +219,7 @@ def test_plain_estimates_are_pooled_by_rubins_rules():
         ([[1, 2], [1, 1]], {}, "as std_errors="),
         ([[1, 2, 3]], {"std_errors": [1, 1]}, "3 estimates, but 2"),
         ([[1, 2]], {"std_errors": [1, -1]}, "negative"),
-        ([[FIT, WIDE]], {}, "only one has 'kind"),
+        ([[FIT, WIDE]], {}, "only one has 'outcome: kind"),
     ],
 )
 def test_what_cannot_be_pooled(arguments, options, message):

@@ -77,6 +77,7 @@ def _aligned(results: list[Result]) -> list[pd.DataFrame]:
         if table.index.equals(terms):
             continue
         strays = [*table.index.difference(terms, sort=False), *terms.difference(table.index, sort=False)]
+        strays = [": ".join(map(str, name)) if isinstance(name, tuple) else name for name in strays]
         if strays or not (terms.is_unique and table.index.is_unique):
             differ = f": only one has {listing(strays)}" if strays else ""
             raise DataError(

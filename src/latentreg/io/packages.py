@@ -73,6 +73,11 @@ def read_package(path: Path, wanted: Wanted, whole: bool, encoding: str | None, 
     return Sheet(names, pa.table(columns), uses, title=metadata.file_label, variables=variables)
 
 
+def _format_name(written: str) -> str:
+    """Without the width, as in INCOME12., since no name of a format ends in a digit."""
+    return written.rstrip("0123456789.").upper()
+
+
 def _catalogued(catalog: Path, metadata: Any, encoding: str | None) -> dict[str, dict[Any, str]]:
     """SAS keeps value labels in a file of their own, under the name of each column's format."""
     pyreadstat = require("pyreadstat", "files")
@@ -80,9 +85,9 @@ def _catalogued(catalog: Path, metadata: Any, encoding: str | None) -> dict[str,
         formats = pyreadstat.read_sas7bcat(str(catalog), encoding=encoding)[1].value_labels
     except (pyreadstat.ReadstatError, pyreadstat.PyreadstatError, UnicodeError) as error:
         raise DataError(f"Cannot read {catalog.name}: {error}") from None
-    labels = {name.upper(): each for name, each in formats.items()}
+    labels = {_format_name(name): each for name, each in formats.items()}
     return {
-        column: labels.get((written or "").rstrip("0123456789.").upper(), {})  # the digits are a width
+        column: labels.get(_format_name(written or ""), {})
         for column, written in metadata.original_variable_types.items()
     }
 

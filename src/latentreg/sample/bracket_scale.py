@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import pyarrow as pa
 
-from latentreg.sample.bracket_wording import Amount, Wording, interval_ends, wording_of
+from latentreg.sample.bracket_wording import Amount, Wording, has_decimal_comma, interval_ends, wording_of
 from latentreg.tables.cells import Readings, read_cells
 
 Ends = tuple[float, float]
@@ -48,7 +48,8 @@ def read_scale(labels: Collection[str], file_decimal: str | None) -> Scale:
             scale.problems[label] = NOT_A_BRACKET
     scale.problems |= _in_other_units(wordings)
     wordings = {label: wording for label, wording in wordings.items() if label not in scale.problems}
-    brackets = _with_numbers(wordings, file_decimal, scale)
+    expected_decimal = "," if any(map(has_decimal_comma, wordings)) else file_decimal
+    brackets = _with_numbers(wordings, expected_decimal, scale)
     scale.problems |= _complete_starts(brackets) | _ladders(brackets)
     scale.ends |= _without_gaps({label: each for label, each in brackets.items() if label not in scale.problems})
     for label, (lower, upper) in list(scale.ends.items()):
@@ -79,7 +80,7 @@ def _in_other_units(wordings: dict[str, Wording]) -> dict[str, str]:
 
 
 def _decimal_mark(
-    wordings: Collection[Wording], digits: list[str], readings: Readings, of_file: str | None
+    wordings: Collection[Wording], digits: list[str], readings: Readings, expected: str | None
 ) -> str | None:
     """The mark under which to read numbers such as 1.500 and 1,500. None if nothing settles it."""
     doubtful = {mark for text, doubt in zip(digits, readings.values(None)[1], strict=True) if doubt for mark in text}
@@ -91,13 +92,13 @@ def _decimal_mark(
     # Money has no third decimal, and a scale that has reached the hundreds does not go on with 1.5.
     if is_money or any(re.fullmatch(r"\d{3,}", text) for text in digits):
         return as_thousands
-    return of_file or ("." if "," in doubtful else None)
+    return expected or ("." if "," in doubtful else None)
 
 
-def _with_numbers(wordings: dict[str, Wording], file_decimal: str | None, scale: Scale) -> dict[str, _Bracket]:
+def _with_numbers(wordings: dict[str, Wording], expected_decimal: str | None, scale: Scale) -> dict[str, _Bracket]:
     digits = list({amount.digits: None for wording in wordings.values() for amount in wording.amounts})
     readings = read_cells(pa.array(digits, pa.large_string()))
-    scale.decimal = _decimal_mark(wordings.values(), digits, readings, file_decimal)
+    scale.decimal = _decimal_mark(wordings.values(), digits, readings, expected_decimal)
     values, doubts = (dict(zip(digits, each.tolist(), strict=True)) for each in readings.values(scale.decimal))
     brackets = {}
     for label, wording in wordings.items():
@@ -135,9 +136,11 @@ def _bracket(wording: Wording, values: dict[str, float]) -> _Bracket:
 
 def _complete_starts(brackets: dict[str, _Bracket]) -> dict[str, str]:
     """In "10 to under $20,000" the 10 is thousands, if another bracket ends there. Without one, it is in doubt."""
-    uppers, problems = {bracket.upper for bracket in brackets.values()}, {}
+    uppers = {end for each in brackets.values() for end in (each.upper, _rounded(each.upper + each.step))}
+    problems = {}
     for label, bracket in brackets.items():
-        if bracket.wording.has_bare_start and 0 < bracket.lower * 1000 < bracket.upper and bracket.lower not in uppers:
+        may_be_short = bracket.wording.has_bare_start and 0 < bracket.lower < min(1000, bracket.upper / 1000)
+        if may_be_short and bracket.lower not in uppers:
             if bracket.lower * 1000 in uppers:
                 bracket.lower *= 1000
             elif bracket.lower > 1:

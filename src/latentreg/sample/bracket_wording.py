@@ -10,9 +10,10 @@ _CURRENCIES = {
     "£": r"£|gbp|pounds?",
     "¥": r"¥|jpy|cny|rmb|yen|yuan",
     "₹": r"₹|inr|rs\.?|rupees?",
+    "R": r"r(?= ?\d)|zar",
     "kr": r"kr\.?|sek|nok|dkk",
     "chf": r"chf|s?fr\.?",
-    **{code: code for code in ("dm", "pln", "zł", "czk", "kč", "huf", "zar", "brl", "mxn", "₩", "₽", "₺", "₦", "₱")},
+    **{code: code for code in ("dm", "pln", "zł", "czk", "kč", "huf", "brl", "mxn", "₩", "₽", "₺", "₦", "₱")},
 }
 _MULTIPLIERS = {
     **dict.fromkeys(("k", "thousand", "thousands", "tsd", "tausend"), 1e3),
@@ -26,6 +27,7 @@ _AMOUNT = re.compile(
     rf"(?: ?({'|'.join(_MULTIPLIERS)})\b\.?)?"
 )
 _NUMBERING = re.compile(r"^(?:[(\[]?(?:\d\d?|[a-z])[)\]:.] |[(\[](?:\d\d?|[a-z])[)\]])\s*")  # as in "3. Under 50"
+_SUBJECT = re.compile(r"^(?:(?:annual|monthly|total|household|family|income|earnings|aged?)(?: of|:)? )+")
 _INTERVAL = re.compile(r"[(\[\]] ?(-?(?:inf|[\d.]+(?:e[+-]?\d+)?)) ?[,;] ?(\+?inf|-?[\d.]+(?:e[+-]?\d+)?) ?[)\]\[]")
 
 # English, German, French, Spanish, Italian, Portuguese and Dutch.
@@ -39,7 +41,7 @@ _OR_MORE = (
     r"|[oy] más|[oe] (?:più|oltre)|ou mais|(?:of|en) meer"
 )
 _FROM = r"from|between|von|zwischen|de|entre|da|tra|van|tussen"
-_TO = r"-+|~|to|through|and|bis|und|à|a|et|y|e|tot|en|up to|until"
+_TO = r"-+|~|to|through|thru|and|bis|und|à|a|et|y|e|tot|en|up to|until"
 _WORDS = r"(?:[^\W\d]|[%/ ().,°²])*?"  # a unit, or anything else that is neither a number nor a relation
 
 # In these, # stands for an amount.
@@ -75,7 +77,7 @@ class Wording:
     unit: str = ""  # the words that are left over
     currency: str | None = None
     includes_ends: bool = True  # false for "10 to under 20"
-    has_bare_start: bool = False  # as in "10 to under $20,000"
+    has_bare_start: bool = False  # as in "10 to under $20,000" and "500-1M"
 
     @property
     def amounts(self) -> list[Amount]:
@@ -100,11 +102,22 @@ def interval_ends(label: str) -> tuple[float, float] | None:
         return None
 
 
+def has_decimal_comma(label: str) -> bool:
+    """Whether its words are of a language in which 10.000 is ten thousand."""
+    return (
+        re.search(r"\b(?:bis|unter|über|und|oder|moins|à|fino|oltre|meno|mais|até|tot|meer)\b", label.lower())
+        is not None
+    )
+
+
 def wording_of(label: str) -> Wording | None:
     """None if the label is not worded as a bracket or an amount."""
     if len(label) > _LONGEST:
         return None
-    text = _NUMBERING.sub("", _normalised(label))
+    text = _SUBJECT.sub("", _NUMBERING.sub("", _normalised(label)))
+    if text.endswith(" or loss"):  # the US census's lowest bracket is "$1 to $9,999 or loss"
+        gains = _wording(text.removesuffix(" or loss"))
+        return replace(gains, lower=None) if gains and gains.upper else None
     # "Less than $15,000 ($10,000 to less than $15,000)" gives the question, and then what its answer means.
     if explained := re.fullmatch(r"(.*\d.*)\((.*\d.*)\)", text):
         outer, inner = map(_wording, explained.groups())
@@ -142,6 +155,7 @@ def _wording(text: str) -> Wording | None:
     if found.re is _RANGE:
         second = replace(amounts[1], is_negative=bool(found["second_minus"]))
         includes_ends = not (found["over"] or found["under"])
+        has_bare_start |= bool(second.multiplier and not first.multiplier)
         return replace(wording, upper=second, includes_ends=includes_ends, has_bare_start=has_bare_start)
     is_below, is_above = found["below"] or found["or_less"], found["above"] or found["or_more"]
     if is_below and is_above:

@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from latentreg.arrays import Array
-from latentreg.errors import DataError, listing
+from latentreg.errors import DataError, listing, printable
 from latentreg.formula.expression import Expression
 from latentreg.sample.bracket_scale import NOT_A_BRACKET, Ends, Scale, read_scale
 from latentreg.sample.recording import Intervals, Record
@@ -122,6 +122,25 @@ def _suspected_codes(scale: Scale, own: list[str]) -> list[str]:
     ]
 
 
+def _advice(labels: list[str], problems: dict[str, str]) -> str:
+    """An option that can be pasted into Python or a shell. Only what has no amount is offered for leaving out."""
+
+    def option(text: str) -> str:
+        return "brackets=" + (repr(text) if re.search(r'[$`"\\]', text) else f'"{printable(text)}"')
+
+    without_amount = [label for label in labels if problems.get(label, NOT_A_BRACKET) == NOT_A_BRACKET]
+    if labels[0] not in without_amount:
+        return (
+            f"Give its two ends, as in {option(f'{labels[0]} = [1000, 2000]')}, with a semicolon before the next "
+            f'label. To leave its rows out and count them, write "{LEFT_OUT}" in place of the ends.'
+        )
+    left_out = "; ".join(f"{label} = {LEFT_OUT}" for label in without_amount[:MOST_CODES])
+    return (
+        f"To leave such rows out and count them, add {option(left_out)}. If a label does stand for a bracket, write "
+        f'its ends in place of "{LEFT_OUT}", as in [0, 5000].'
+    )
+
+
 @dataclass(frozen=True)
 class Brackets(Intervals):
     """What the user gave decides first, by label or by code. Otherwise the label is read."""
@@ -220,12 +239,7 @@ class Brackets(Intervals):
         problem = book.problems.get(label, "has no bracket")
         others = [other for other in dict.fromkeys(found) if other != label]
         also = f" Nor can {listing(others)} be read." if others else ""
-        without_amount = [each for each in (label, *others) if book.problems.get(each, NOT_A_BRACKET) == NOT_A_BRACKET]
-        left_out = "; ".join(f"{each} = {LEFT_OUT}" for each in (without_amount or [label])[:MOST_CODES])
-        raise DataError(
-            f'{start}, which {problem}.{also} To leave such rows out and count them, add brackets="{left_out}". '
-            f'To give the ends, write them in place of "{LEFT_OUT}", as in [0, 5000].'
-        )
+        raise DataError(f"{start}, which {problem}.{also} {_advice([label, *others], book.problems)}")
 
     @property
     def description(self) -> str:

@@ -35,7 +35,8 @@ _MATHS = [
 ]
 _T1_ONLY = _pairs(
     '"«»‹›„‚ðÐþÞđĐŋŊ',
-    "textquotedbl guillemotleft guillemotright guilsinglleft guilsinglright quotedblbase quotesinglbase dh DH th TH dj DJ ng NG",
+    "textquotedbl guillemotleft guillemotright guilsinglleft guilsinglright quotedblbase quotesinglbase "
+    "dh DH th TH dj DJ ng NG",
 )
 _SPELLINGS = {
     **{character: "\\" + character for character in "&%$#_{}"},
@@ -63,7 +64,7 @@ _ACCENTS = dict(
         strict=True,
     )
 )
-_OGONEK = "\u0328"
+_OGONEK, _BELOW = "\u0328", "\u0323\u0327\u0328"
 # What every engine reads as it stands.
 _NATIVE = re.compile("[ -~\xa0-\xffıłŁœŒșȘțȚ–—‘’“”†‡•…‰€™]")
 
@@ -77,7 +78,9 @@ def _character(character: str) -> str | None:
     code, *accents = unicodedata.normalize("NFD", character)
     if not (code.isascii() and code.isalpha() and set(accents) <= _ACCENTS.keys()):
         return None
-    for accent in accents:
+    if sum(accent not in _BELOW for accent in accents) > 1:
+        return None
+    for accent in reversed(accents):  # TeX can set an accent below an accented letter, but none above one
         code = f"\\{_ACCENTS[accent]}{{{code}}}"
     return _in_t1(code) if _OGONEK in accents else code
 

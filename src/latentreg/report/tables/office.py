@@ -9,7 +9,7 @@ from latentreg.report.tables.layout import Cell, Layout
 from latentreg.report.tables.plain import column_widths, note_lines
 
 MOST_WORD_COLUMNS, MOST_EXCEL_COLUMNS = 63, 16_384  # the programs' own limits
-_POINTS_PER_CHARACTER, _CELL_PADDING = 5.5, 12  # at 10 points
+_POINTS_PER_CHARACTER, _CELL_PADDING = 5.5, 14  # at 10 points
 
 
 def _check_width(layout: Layout, most: int, program: str) -> None:
@@ -22,12 +22,13 @@ def write_word(layout: Layout, path: Path) -> None:
     docx = require("docx", "office")
     from docx.enum.section import WD_ORIENT
     from docx.enum.text import WD_ALIGN_PARAGRAPH
-    from docx.shared import Pt
+    from docx.shared import Inches, Pt
 
     document = docx.Document()
     document.core_properties.author = document.core_properties.comments = ""
     style, page = document.styles["Normal"], document.sections[0]
     style.font.size, style.paragraph_format.space_after, style.paragraph_format.line_spacing = Pt(10), Pt(1), 1
+    style.font.name, page.left_margin, page.right_margin = "Times New Roman", Inches(1), Inches(1)
     widths = [Pt(_POINTS_PER_CHARACTER * width + _CELL_PADDING) for width in column_widths(layout)]
     margins = page.left_margin + page.right_margin
     if sum(widths) > page.page_width - margins:
@@ -83,6 +84,7 @@ def write_excel(layout: Layout, path: Path) -> None:
 
     sheet, rule, centred = book.active, Side("thin"), Alignment(horizontal="center")
     sheet.title, sheet.freeze_panes, book.properties.creator = "Table", "B2", None
+    sheet.sheet_properties.pageSetUpPr.fitToPage, sheet.page_setup.fitToHeight = True, 0  # one page wide
     last_rows = [rows[-1] for rows in layout.sections]
     for number, row in enumerate(layout.rows, 1):
         is_last = any(row is last for last in last_rows)

@@ -44,7 +44,7 @@ def text(layout: Layout) -> str:
 
 def markdown(layout: Layout) -> str:
     def escaped(cell: object) -> str:
-        return re.sub(r"([\\`*_\[\]|~$!^])", r"\\\1", escape(str(cell), quote=False))
+        return re.sub(r"([\\`*_\[\]|~$!])", r"\\\1", escape(str(cell), quote=False))
 
     header, *lines = ["| " + " | ".join(map(escaped, row)) + " |" for row in layout.rows]
     alignment = "|:--|" + "--:|" * (len(layout.header) - 1)
