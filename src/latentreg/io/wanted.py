@@ -10,7 +10,7 @@ from numbers import Real
 from typing import Any, NamedTuple
 
 from latentreg.errors import calling_frame
-from latentreg.formula.parsing import has_dot, words
+from latentreg.formula.parsing import has_dot, split_absorbed, words
 from latentreg.options import Form
 from latentreg.tables.table import EVERY_COLUMN
 
@@ -43,6 +43,8 @@ _PIECE = re.compile(
     | \d[\w.]*""",
     re.VERBOSE,
 )
+# After a formula's bar, a name is an id, unless it is inside code such as I(age // 10).
+_ABSORBED_PIECE = re.compile(rf"(?P<id>{_NAME})(?=\s*(?:[+^:|]|$))|[\w.]*[({{](?:[^()]|\([^()]*\))*[)}}]|{_NAME}")
 _ROLE_OF_PIECE = {
     "category": Role.LABEL,
     "before_text": Role.TEXT,
@@ -124,7 +126,13 @@ def _constants(names: Collection[str], codes: Sequence[str]) -> frozenset[str]:
 def wanted_columns(formula: str, options: Iterable[tuple[Form, Any]], also: Collection[str] = ()) -> Wanted:
     """An option's text may be a column's name or an expression. `also` are by= columns and other late options."""
     roles: dict[str, Role] = defaultdict(lambda: Role(0))
-    pattern, codes = None, [formula]
+    regression, absorbed = split_absorbed(formula)
+    pattern, codes = None, [regression]
+    for piece in _ABSORBED_PIECE.finditer(absorbed or ""):
+        if piece["id"]:
+            roles |= {name: roles[name] | Role.LABEL for name in words(piece["id"])}
+        else:
+            codes.append(piece[0])
     for form, value in options:
         if form is Form.PATTERN and isinstance(value, str):
             pattern = value

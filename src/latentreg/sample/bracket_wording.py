@@ -139,7 +139,7 @@ def _wording(text: str) -> Wording | None:
         text, count = re.subn(rf"(?<![^\W\dk])(?:{spellings})(?![^\W\d])", " ", text)
         if count:
             currencies.append(currency)
-    amounts = [Amount(*found.groups()) for found in _AMOUNT.finditer(text)]
+    amounts = [Amount(found[1], found[2]) for found in _AMOUNT.finditer(text)]
     shape = " ".join(_AMOUNT.sub("#", text).split())
     if (
         len(currencies) > 1

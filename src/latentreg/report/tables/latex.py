@@ -75,7 +75,8 @@ def _character(character: str) -> str | None:
         return _SPELLINGS[character]
     if _NATIVE.fullmatch(character):
         return character
-    code, *accents = unicodedata.normalize("NFD", character)
+    decomposed = unicodedata.normalize("NFD", character)
+    code, accents = decomposed[0], decomposed[1:]
     if not (code.isascii() and code.isalpha() and set(accents) <= _ACCENTS.keys()):
         return None
     if sum(accent not in _BELOW for accent in accents) > 1:

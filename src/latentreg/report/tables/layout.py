@@ -209,8 +209,8 @@ def _comparable_sets(columns: list[Column]) -> list[list[str]]:
     for members in by_kind.values():
         rest = [(heading, each, each.sums() if len(members) > 1 else None) for heading, each in members]
         while rest:
-            (heading, *first), *others = rest
-            is_same = [is_same_outcome(*first, *other[1:]) for other in others]
+            (heading, first, its_sums), *others = rest
+            is_same = [is_same_outcome(first, its_sums, other, sums) for _, other, sums in others]
             sets.append([heading, *(other[0] for other, same in zip(others, is_same, strict=True) if same)])
             rest = [other for other, same in zip(others, is_same, strict=True) if not same]
     return sets
