@@ -164,7 +164,7 @@ class Location(Model):
         )
         end = search.attempt(objective, start, pilot_of(objective, first_pass.rows))
         if isinstance(end, NoMaximum):
-            if not self._df_escaped(end.theta):
+            if not self.df_escaped(end.theta):
                 return end
             of_df = self.layout.mask(DF)
             normal = np.where(of_df, np.inf, self.least_squares_start(first_pass, free))
@@ -176,7 +176,7 @@ class Location(Model):
     def search(self, free: Array, size: float) -> Search:
         search = super().search(free, size)
         watched = self.layout.mask(SCALE)[:, None].astype(float) if SCALE in self.scalars else None
-        return replace(search, escaped=self._df_escaped, watched=watched)
+        return replace(search, escaped=self.df_escaped, watched=watched)
 
     def branches(self, objective: Objective, top: Maximum, search: Search, floor: float, rows: int) -> list[Branch]:
         """For profile intervals: the normal fit, to which an estimated df can run."""
@@ -212,12 +212,12 @@ class Location(Model):
         """The logarithm of the recorded outcome's spread."""
         return float(np.log(first_pass.products[MEAN][-1, -1] / first_pass.size or 1.0) / 2)
 
-    def _df_escaped(self, theta: Array) -> bool:
+    def df_escaped(self, theta: Array) -> bool:
         return self._can_become_normal and bool(np.log(LARGEST_DF) < theta[self.layout[DF].start] < np.inf)
 
     def escaped(self, log_spread: float, theta: Array) -> bool:
         least = max(log_spread - ROUNDING, np.log(RESOLUTION * abs(self.encoder.outcome_origin) + TINY))
-        return self._df_escaped(theta) or not least < theta[self.layout[SCALE].start] < log_spread + self._widest
+        return self.df_escaped(theta) or not least < theta[self.layout[SCALE].start] < log_spread + self._widest
 
     def explain(self, failure: NoMaximum, start: Array, first_pass: FirstPass) -> EstimationError:
         drift = (failure.theta - start)[self.layout[MEAN].start] / np.exp(self.log_spread(first_pass))
