@@ -9,6 +9,11 @@ Class = TypeVar("Class", bound=type)
 
 # By name: the type, and what it means
 _SHARED = {
+    "adjust": (
+        "str, optional",
+        'Adds `p_adjusted`, which allows for testing the same term in every group: "fdr" (Benjamini and Hochberg\'s '
+        'false discovery rate), "holm" or "bonferroni".',
+    ),
     "at": (
         '"means" or dict, optional',
         'Values at which to hold regressors, as in `{"age": [30, 50]}`. Each combination gives a row of results.',

@@ -22,7 +22,7 @@ from latentreg.inference.top_codes import TopCode, default_bound, explodes
 from latentreg.likelihoods.derivatives import Predictors
 from latentreg.likelihoods.location_scale import MEAN, SCALE
 from latentreg.sample.limits import Limits
-from latentreg.sample.recording import MISSING, Censoring, Intervals, Rule
+from latentreg.sample.recording import MISSING, Rule
 from latentreg.sample.sampling import Sampling
 from latentreg.tables.columns import group_keys
 from latentreg.tables.numeric import cell, flags, numbers
@@ -42,7 +42,7 @@ OUTPUTS: dict[str, type] = {"value": float, "status": np.int8}
 
 def check_imputable(model: Model, method: str) -> None:
     check_choice("method", method, ("draw", "mean"))
-    if not isinstance(model.encoder.rule, Censoring | Intervals) or not model.has_likelihood:
+    if not model.encoder.rule.hides_values or not model.has_likelihood:
         raise DataError(f"{model.title} cannot impute: that needs censored or bracketed rows, and a distribution.")
 
 
@@ -143,7 +143,7 @@ class FromFit:
         mean = law.mean()
         if not np.isfinite(mean).all():
             raise DataError(
-                'The fitted tail is so heavy that it has no mean (a shape, or df, at or below 1). Use method="draw".'
+                'The fitted tail is so heavy that it has no mean. Use method="draw", or bound it with upper=.'
             )
         return np.asarray(mean if weights is None else (weights * mean).sum(axis=0))
 

@@ -1,16 +1,20 @@
 """Imputed values with the known mean above the top code. One pass finds the stretches, and another applies them."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from latentreg.arrays import Array
+from latentreg.arrays import TINY, Array
 from latentreg.inference.top_codes import TopCode, cells_of
 from latentreg.sample.recording import Rule
 from latentreg.sample.sampling import Sampling
+from latentreg.tables.groups import split
 from latentreg.tables.table import PerRowFunction, Source, Table
+
+SHARING_DRAWS = 16  # their mean has a quarter of the sampling error of the hidden values' own mean
 
 
 class _Tops(NamedTuple):
@@ -22,6 +26,45 @@ class _Tops(NamedTuple):
     bounds: Array
     means: Array
     weights: Array
+
+
+def _tops(rule: Rule, top: TopCode, sampling: Sampling, table: Table, values: Array) -> _Tops:
+    recorded = rule.record(table).outcome
+    # A row that reached its limit only by its own group's rounding seems exact here, but has been moved up.
+    is_top = (values > recorded.point) & (recorded.side >= 0) & ~np.asarray(recorded.is_bracketed)
+    places = np.flatnonzero(is_top)
+    rows, (limits, upper) = table.take(places), recorded.take(places).ends
+    weights = sampling.read_weights(rows)
+    return _Tops(
+        places,
+        values[places],
+        limits,
+        np.minimum(top.bounds(rows), np.where(upper > limits, upper, np.inf)),
+        top.means(rule, rows, limits),
+        np.ones(len(places)) if weights is None else np.nan_to_num(weights),
+    )
+
+
+def means_by_group(
+    rule: Rule, top: TopCode, sampling: Sampling, table: Table, by: Sequence[str], impute: Callable[[int], Array]
+) -> Array | None:
+    """Where groups that have separate fits share a known mean: each group's own part of it, as a column of means.
+
+    None if no mean is shared. `impute` takes a seed to the values that all the fits impute, matched together.
+    """
+    groups = np.empty(len(table))
+    for number, rows in enumerate(split(table, by).values()):
+        groups[rows] = number
+    tops = _tops(rule, top, sampling, table, impute(0))
+    pieces = cells_of(cells_of(tops.means)[0] * len(table) + groups[tops.places])[0]
+    is_known = ~np.isnan(tops.means)
+    if len(np.unique(pieces[is_known])) == len(np.unique(tops.means[is_known])):
+        return None
+    values = (tops.values + sum(impute(seed)[tops.places] for seed in range(1, SHARING_DRAWS))) / SHARING_DRAWS
+    weights, means = np.maximum(tops.weights, TINY), np.full(len(table), np.nan)
+    own = np.bincount(pieces, weights * values) / np.bincount(pieces, weights)
+    means[tops.places] = np.where(is_known, own[pieces], np.nan)
+    return means
 
 
 @dataclass(frozen=True)
@@ -44,26 +87,12 @@ class Matching:
         return replace(self, factors=pd.Series(factors, means))
 
     def _imputed_tops(self, table: Table) -> _Tops:
-        return self._tops(table, self.impute(table)["value"])
-
-    def _tops(self, table: Table, values: Array) -> _Tops:
-        lower, upper = self.rule.record(table).outcome.ends
-        places = np.flatnonzero((values > lower) & (values > upper) | (upper == np.inf) & np.isfinite(values))
-        rows, limits = table.take(places), lower[places]
-        weights = self.sampling.read_weights(rows)
-        return _Tops(
-            places,
-            values[places],
-            limits,
-            np.broadcast_to(self.top.bounds(rows), limits.shape),
-            self.top.means(self.rule, rows, limits),
-            np.ones(len(places)) if weights is None else np.nan_to_num(weights),
-        )
+        return _tops(self.rule, self.top, self.sampling, table, self.impute(table)["value"])
 
     def __call__(self, table: Table) -> dict[str, Array]:
         assert self.factors is not None
         results = self.impute(table)
-        tops = self._tops(table, results["value"])
+        tops = _tops(self.rule, self.top, self.sampling, table, results["value"])
         factors = self.factors.to_numpy()[self.factors.index.get_indexer(pd.Index(tops.means))]
         stretched = self.top.excess(tops.values, tops.limits, tops.bounds).stretched(factors).values
         results["value"][tops.places] = np.clip(stretched, np.nextafter(tops.limits, np.inf), tops.bounds)

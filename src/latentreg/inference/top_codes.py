@@ -16,7 +16,7 @@ from latentreg.families.limited import Censored
 from latentreg.fitting.model import Model
 from latentreg.formula.derived import expressions_among, with_derived
 from latentreg.inference.stretching import Excess
-from latentreg.sample.recording import Censoring, Rule
+from latentreg.sample.recording import Intervals, Rule
 from latentreg.tables.numeric import numbers
 from latentreg.tables.sources import attach_arrays
 from latentreg.tables.table import Source, Table
@@ -61,7 +61,7 @@ def _checked(option: str, value: Any) -> float | str | None:
 
 def _holds_log_of_mean(rule: Rule) -> bool:
     """For means that the capped rows hold: whether the left side is their logarithm, and not they themselves."""
-    if not isinstance(rule, Censoring):
+    if isinstance(rule, Intervals):
         raise DataError('Brackets hold no mean, so mean_above="recorded" has no place. Give a number or a column.')
     outcome = rule.outcomes[0]
     if outcome.is_column:

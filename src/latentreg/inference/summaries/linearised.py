@@ -23,9 +23,8 @@ from latentreg.inference.summaries.tails import Tails
 from latentreg.likelihoods.derivatives import Predictors
 from latentreg.likelihoods.location_scale import MEAN
 from latentreg.likelihoods.outcome import taken
-from latentreg.sample.first_pass import parts_of
 from latentreg.sample.limits import Limits
-from latentreg.solve.blocks import LocalBlocks
+from latentreg.solve.blocks import LocalBlocks, add
 from latentreg.solve.linalg import Cholesky, as_dense, is_dense, submatrix
 from latentreg.solve.objective import Rows
 from latentreg.solve.scores import score_totals, scored
@@ -70,17 +69,14 @@ def _grid(rows: DescribedRows, centres: Array) -> tuple[Points, Array]:
 def _row_scores(fitted: Fitted, table: Table) -> DenseOrSparse:
     """Weighted scores, (rows, parameters), with zeros in the rows that the likelihood leaves out."""
     model, layout = fitted.model, fitted.model.layout
-    batch = model.encoder.read(table)
-    if not batch.pieces:
-        return sparse.csr_array((len(table), layout.size))
-    used, rows, _ = batch.pieces[0]
-    rows.places = np.arange(rows.count)
-    first = {name: np.zeros(rows.count) for name in layout.slices}
-    for part, derivatives in scored(layout, fitted.estimate.maximum, parts_of(model.parts, batch)):
-        for name, values in derivatives.items():
-            first[name][part.place_numbers] = values
-    whole = Rows(rows.count, rows.designs, rows.recorded, rows.weights)
-    return score_totals(layout, whole, first, np.arange(len(table))[table.places_of(used)], len(table))
+    total = None
+    for used, rows, _ in model.encoder.read(table).pieces:
+        first = {name: np.zeros(rows.count) for name in (*rows.designs, *layout.scalars)}
+        for part, derivatives in scored(layout, fitted.estimate.maximum, model.parts(rows.numbered())):
+            for name, values in derivatives.items():
+                first[name][part.place_numbers] += values
+        total = add(total, score_totals(layout, rows, first, np.arange(len(table))[table.places_of(used)], len(table)))
+    return sparse.csr_array((len(table), layout.size)) if total is None else total
 
 
 @dataclass(frozen=True)

@@ -7,13 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from latentreg.arrays import Array, DenseOrSparse, PerRow
+from latentreg.arrays import Array, DenseOrSparse
 from latentreg.errors import DataError, warn
 from latentreg.inference.fitted import Fitted
 from latentreg.inference.summaries.design import Clusterings, Replicates
 from latentreg.inference.summaries.sample import WeightedSample
 from latentreg.inference.top_codes import TopCode, cells_of
 from latentreg.sample.census import sandwich_of, take_census
+from latentreg.sample.encoder import Encoder
 from latentreg.sample.recording import MISSING, Rule
 from latentreg.sample.sampling import Sampling
 from latentreg.tables.groups import Key, in_order, split
@@ -61,13 +62,15 @@ class DescribedRows:
     keys: dict[str, Array]  # of clusters and strata
     weights: Array
     recorded: Array
-    hidden: Array  # the rows that are censored or bracketed; `lower` and `upper` are theirs alone
+    hidden: Array  # the rows that are censored or bracketed; the next three are theirs alone
+    sides: Array
     lower: Array
     upper: Array
+    is_own: bool  # they are the rows that were fitted
     is_whole: bool  # no row of the source was left out
 
     @classmethod
-    def of(cls, fitted: Fitted, source: Source, top: TopCode, by: list[str]) -> "DescribedRows":
+    def of(cls, fitted: Fitted, source: Source, top: TopCode, by: list[str], is_own: bool) -> "DescribedRows":
         encoder = fitted.model.encoder
         columns = list(dict.fromkeys([*encoder.columns, *top.columns, *by]))
         source.require(columns)
@@ -80,15 +83,32 @@ class DescribedRows:
         if not batch.pieces:
             raise DataError("No row has an outcome, a weight and all the regressors, so there is nothing to describe.")
         table, rows, _ = batch.pieces[0]
+        if len(batch.pieces) > 1:  # the rows that passed a hurdle, and those that did not
+            table = whole.take(np.sort(np.concatenate([whole.places_of(piece.table) for piece in batch.pieces])))
+            table, rows, _ = Encoder(rule, {}, encoder.sampling).choose(table).pieces[0]
         if MISSING in batch.left_out:
             _note_incomplete(encoder.sampling, rule, whole, table)
         hidden = np.flatnonzero((rows.recorded.side != 0) | rows.recorded.is_bracketed)
         weights = np.ones(rows.count) if rows.weights is None else rows.weights
         recorded, ends = rows.recorded.point, rows.recorded.take(hidden).ends
+        sides = np.broadcast_to(rows.recorded.side, rows.count)[hidden]
         if (infinite := np.isinf(recorded)).any():
             raise DataError(f"{rule.name} is infinite in {table.row(infinite)}. Correct that row, or leave it out.")
         return cls(
-            fitted, source, table, rule, top, by, rows.keys, weights, recorded, hidden, *ends, not batch.left_out
+            fitted,
+            source,
+            table,
+            rule,
+            top,
+            by,
+            rows.keys,
+            weights,
+            recorded,
+            hidden,
+            sides,
+            *ends,
+            is_own,
+            not batch.left_out,
         )
 
     @property
@@ -108,13 +128,9 @@ class DescribedRows:
         return self.top.bounded(self.hidden_table, self.lower, self.upper)
 
     @cached_property
-    def bounds(self) -> PerRow:
-        return self.top.bounds(self.hidden_table)
-
-    @cached_property
     def cells(self) -> tuple[Array, Array]:
         """Each hidden row's cell, which is -1 unless it is top-coded; and each cell's known mean."""
-        tops, cells = np.flatnonzero(self.upper == np.inf), np.full(len(self.hidden), -1)
+        tops, cells = np.flatnonzero(self.sides > 0), np.full(len(self.hidden), -1)
         means = self.top.means(self.rule, self.hidden_table.take(tops), self.lower[tops])
         self.top.note_coverage(means)
         cells[tops], distinct = cells_of(means)
@@ -150,16 +166,12 @@ class DescribedRows:
         return np.concatenate([self.recorded[group.exact], values])
 
     def clusterings(self, scores: DenseOrSparse = None) -> Clusterings:
-        sampling, is_own = self.sampling, self.source.schema.store is self._own_store
-        census = self.fitted.estimate.influence.census if is_own else {}
+        sampling = self.sampling
+        census = self.fitted.estimate.influence.census if self.is_own else {}
         if not census and not self.is_whole:
             census = take_census(sampling, self.source)
         copies = self.weights if sampling.frequency else np.ones(len(self.weights))
         return Clusterings.of(sandwich_of(sampling, self.source), self.keys, copies, census, scores)
-
-    @property
-    def _own_store(self) -> object:
-        return None if self.fitted.own_source is None else self.fitted.own_source.schema.store
 
     def replicates(self, deviations: Array | None = None) -> Replicates:
         multiplier = self.fitted.request.options["replicate_multiplier"]

@@ -8,7 +8,6 @@ import numpy as np
 from latentreg.arrays import Array
 from latentreg.inference.stretching import Excess
 from latentreg.inference.summaries.rows import DescribedRows, Points
-from latentreg.likelihoods.outcome import taken
 
 # In three public wage files under three caps, the true mean excess over the cap was 0.42 to 2.8 times the model's.
 EXCESS_RATIOS = (1 / 3, 3.0)
@@ -48,7 +47,7 @@ class Tails:
 
     @cached_property
     def excess(self) -> Excess:
-        bounds = taken(self.rows.bounds, self.owners)
+        bounds = self.rows.bounded_upper[self.owners]
         return self.rows.top.excess(self.modelled[self.tops], self.rows.lower[self.owners], bounds)
 
     @cached_property

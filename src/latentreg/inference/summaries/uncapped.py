@@ -85,10 +85,10 @@ def describe(
     critical_value(level)
     check_seed(seed)
     source, top = TopCode.given(fitted.model, fitted.source(data, mean_above, upper, *by), mean_above, upper)
-    rows = DescribedRows.of(fitted, source, top, by)
+    rows = DescribedRows.of(fitted, source, top, by, data is None)
     fill = imputation.fill_from(fitted, None, False, top)
     chosen = _chosen(rows, fill, asked)
-    if data is None and is_linearisable(fitted, fill):
+    if rows.is_own and is_linearisable(fitted, fill):
         found = Linearised(rows, fill, chosen).figures(level)
     else:
         found = redrawn_figures(rows, chosen, level, seed)
