@@ -1,0 +1,83 @@
+"""Prediction intervals for a new value."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import statsmodels.formula.api as smf
+from support import base, fit_named, quietly, world
+
+import latentreg as lr
+
+DATA, NEW = world(3_000), world(12_000, seed=1)
+
+
+def ends_of(fit, *arguments, **options):
+    return fit.predict_interval(*arguments, new_value=True, **options)
+
+
+@pytest.mark.parametrize("rows", [7, 30, 150])
+@pytest.mark.parametrize("small_sample", [None, True])
+def test_without_censoring_it_is_the_textbook_interval(rows, small_sample):
+    data, new = base(rows).assign(pay=lambda d: np.exp(d.latent)), pd.DataFrame({"x": [-1, 0, 8]})
+    expected = smf.ols("latent ~ x", data).fit().get_prediction(new).conf_int(obs=True, alpha=0.1)
+    with quietly():
+        plain = lr.tobit("latent ~ x", data, left=-50, small_sample=small_sample)
+        logged = lr.tobit("pay ~ x", data, left=1e-9, dist="lognormal", small_sample=small_sample)
+    np.testing.assert_allclose(ends_of(plain, new, level=0.9).iloc[:, 1:], expected, atol=1e-5)
+    np.testing.assert_allclose(np.log(ends_of(logged, new, level=0.9).iloc[:, 1:]), expected, atol=1e-5)
+
+
+def test_it_covers_in_small_censored_samples():
+    misses, new = [], base(500, seed=999)
+    for seed in range(150):
+        with quietly():
+            ends = ends_of(lr.tobit("y ~ x", base(15, seed), left=0), new)
+        misses.append([(new.latent < ends.pred_low).mean(), (new.latent > ends.pred_high).mean()])
+    assert np.mean(misses, axis=0) == pytest.approx([0.025, 0.025], abs=0.012)
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "column"),
+    [
+        ("tobit", "latent", "latent"),
+        ("intreg", "latent", "latent"),
+        ("heckman", "latent", "latent"),
+        ("t", "observed", "heavy"),
+        ("hurdle", "observed", "instrumented"),
+        ("ivtobit", "observed", "instrumented"),
+        ("panel", "observed", "panel"),
+        ("truncreg", "observed", "latent"),
+    ],
+)
+def test_one_new_value_in_twenty_lies_above_a_ninety_percent_interval(name, kind, column):
+    new = NEW[NEW.latent.between(-0.5, 3)] if name == "truncreg" else NEW
+    ends = ends_of(fit_named(name, DATA), new, kind, level=0.9)
+    assert (new[column] > ends.pred_high).mean() == pytest.approx(0.05, abs=0.01)
+    assert (new[column] < ends.pred_low).mean() < 0.06
+
+
+def test_a_recorded_value_stays_within_its_limits():
+    fit = fit_named("tobit", DATA)
+    pd.testing.assert_frame_equal(ends_of(fit, NEW, "observed", right=2), ends_of(fit, NEW).clip(0, 2))
+
+
+def test_a_loaded_fit_gives_the_same_and_a_gap_gives_nan(tmp_path):
+    fit, new = fit_named("lognormal", DATA.head(40)), NEW.head(3).assign(x=[0, np.nan, 1])
+    fit.save(tmp_path / "fit.json")
+    ends = ends_of(lr.load(tmp_path / "fit.json"), new)
+    pd.testing.assert_frame_equal(ends, ends_of(fit, new))
+    assert ends.isna().all(axis=1).tolist() == [False, True, False]
+    np.testing.assert_allclose(ends["median"], fit.predict(new, "median"))
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "message"),
+    [
+        ("tobit", "probability", "A new value is"),
+        ("heckman", "observed", "selection"),
+        ("quantile", "latent", "no dist"),
+    ],
+)
+def test_what_has_no_such_interval_is_refused(name, kind, message):
+    with pytest.raises(lr.DataError, match=message):
+        ends_of(fit_named(name, DATA.head(300)), NEW, kind)
