@@ -108,7 +108,10 @@ class Fitted:
             ):
                 raise DataError(f"The fit's {name} limit was an array, so new rows need their own {name}=.")
             chosen.append(fitted if given[name] is None else given[name])
-        return source, Limits.of(*chosen)
+        truncation = self.model.encoder.rule.truncation
+        if any(name.startswith("<") and name not in source.names for name in truncation.columns):
+            raise DataError("The fit's limit of truncation was an array, so new rows have none. Fit with a column.")
+        return source, Limits.of(*chosen).within(truncation)
 
     @property
     def default_kind(self) -> str:

@@ -15,7 +15,6 @@ from latentreg.fitting.estimate import Estimate
 from latentreg.fitting.model import Model
 from latentreg.fitting.predictive import RowLimits
 from latentreg.likelihoods.location_scale import MEAN, SCALE
-from latentreg.sample.limits import LEFT, RIGHT
 from latentreg.variance.covariance import critical_value
 
 CHANCES = ("probability", "exceed")
@@ -34,8 +33,7 @@ class Support:
     def of(cls, model: Model, kind: str, limits: RowLimits) -> "Support":
         if kind in CHANCES:
             return cls(0.0, 1.0, True)
-        low = limits.get(LEFT, -np.inf)
-        return cls(np.maximum(low, 0) if model.encoder.rule.logged else low, limits.get(RIGHT, np.inf))
+        return cls(*model.bounds(kind, limits))
 
     def _distances(self, value: PerRow) -> tuple[PerRow, PerRow]:
         return np.where(np.isinf(self.low), 1, value - self.low), np.where(np.isinf(self.high), 1, self.high - value)

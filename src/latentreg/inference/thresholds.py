@@ -21,6 +21,7 @@ from latentreg.sample.recording import Tail
 from latentreg.solve.objective import evenly_spread
 from latentreg.tables.numeric import flags
 from latentreg.tables.table import Table
+from latentreg.variance.covariance import critical_value
 
 THRESHOLDS = 25
 FEWEST_ROWS = 20  # between the highest threshold and the cap: with fewer, the interval would dwarf the plot
@@ -73,5 +74,6 @@ def _shape_above(fitted: Fitted, threshold: float, level: float) -> list[float]:
 def shapes_by_threshold(fitted: Fitted, level: float) -> pd.DataFrame:
     if not isinstance(fitted.model.encoder.rule, Tail):
         raise DataError(f"{fitted.model.title} has no threshold to choose. This plot is for lr.pareto_tail.")
+    critical_value(level)  # a bad level is an error before the fits
     rows = [[threshold, *_shape_above(fitted, threshold, level)] for threshold in _thresholds(fitted).tolist()]
     return pd.DataFrame(rows, columns=["threshold", "shape", "conf_low", "conf_high"])

@@ -15,6 +15,7 @@ from latentreg.inference.intervals import SigmaLimits, Support
 from latentreg.inference.prediction import Target, spread_over
 from latentreg.inference.predictor import Encoded, Predictor, constant
 from latentreg.likelihoods.derivatives import Derivatives
+from latentreg.likelihoods.location_scale import MEAN
 from latentreg.tables.columns import Labels
 from latentreg.tables.table import Table
 
@@ -41,6 +42,7 @@ class GroupEffects:
     splits: bool = False  # into probability and amount parts
     sigma_limits: SigmaLimits | None = None
     measure: Measure = PLAIN
+    has_real_rows: bool = True  # false for one row of means, which cannot be encoded again
 
     def __call__(self, group: Group) -> dict[Name, RowEffects]:
         group = self._with_values(group, self.fixed)
@@ -144,9 +146,11 @@ class GroupEffects:
         return RowEffects(self._in_all_rows(group, encoded, effect.values, 0.0), effect.gradient)
 
     def _moves_rows_to_limit(self, effect: Effect) -> bool:
-        if (equation := self.predictor.deciding) is None:
+        encoder, equation = self.predictor.model.encoder, self.predictor.deciding or MEAN
+        if self.predictor.keeps_blind or not self.has_real_rows:
             return False
-        encoder = self.predictor.model.encoder
+        if equation not in encoder.separations or equation not in self.predictor.equations:
+            return False
         design = encoder.designs[equation]
         variables = design.expressions[effect.name].variables if effect.name in design.expressions else [effect.name]
         return bool(encoder.separations[equation].direction[design.columns_involving(variables)].any())
@@ -201,7 +205,7 @@ def at_means(wanted: GroupEffects, sums: dict[Any, Any]) -> dict[Name, RowEffect
         shares = {name: means[equation, name] for name in design.expressions if (equation, name) in means}
         values[equation] = design.values(table, [name for name in design.expressions if name not in shares]) | shares
     encoded = predictor.assemble(table, values)
-    found = wanted.of_encoded(Group((), table, None), encoded)
+    found = replace(wanted, has_real_rows=False).of_encoded(Group((), table, None), encoded)
     if not predictor.keeps_blind and predictor.blind(encoded.designs) is not None:
         return {name: RowEffects(np.full(1, np.nan), effect.gradient) for name, effect in found.items()}
     return found

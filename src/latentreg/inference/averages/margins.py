@@ -231,7 +231,7 @@ def marginal_effects(
     job = _Job.of(fitted, target.kind, over, measure.of_prediction)
     variables = choose_variables(fitted, job.predictor, job.rows, names)
     averages = trial = job.averages(GroupEffects(job.predictor, target, variables, splits=splits, measure=measure))
-    if job.predictor.keeps_blind and fitted.estimate.unbounded.any():
+    if job.predictor.deciding is None and not splits and fitted.estimate.unbounded.any():
         for _ in range(min(max((len(effect.levels) for effect in variables.discrete), default=0) - 2, MOST_BASES)):
             variables, before = _with_usable_bases(variables, trial), variables
             if variables == before:

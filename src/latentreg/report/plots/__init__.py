@@ -138,8 +138,10 @@ class Plots:
             The confidence level of intervals, between 0 and 1.
         ax : matplotlib.axes.Axes, optional
             Where to draw. By default, in a new figure.
-        keep, drop : str or list of str, optional
-            Regular expressions for the terms to show, and to leave out.
+        keep : str or list of str, optional
+            Regular expressions for the terms to show. By default, all but the intercept.
+        drop : str or list of str, optional
+            Regular expressions for the terms to leave out.
         ratios : bool
             For a model of the outcome's logarithm: whether to show ratios, on a logarithmic axis.
         event_time : str or dict, optional

@@ -53,7 +53,8 @@ def _with_masses_at_limits(shown: Shown, ax: "Axes") -> None:
     rows = _Rows.of(shown, shown.fitted.with_limits(None, None, None, model.needs_limits("observed"))[1])
     recorded, limits, is_logged = rows.recorded, rows.encoded.limits, model.encoder.rule.logged
     law, y = model.distribution(rows.predictors, limits), recorded.point
-    at_limit = {side: (recorded.side == side) | (recorded.passed < 0) for side in limits}
+    sides = [side for side in (LEFT, RIGHT) if side in limits]  # a two-part model's hurdle is on the first
+    at_limit = {side: (recorded.side == side) | ((recorded.passed < 0) & (side == sides[0])) for side in sides}
     seen = np.isfinite(y) & ((recorded.passed > 0) | bool(limits))
     weights = rows.weights * seen / (rows.weights @ seen)
     exact = seen & ~np.logical_or.reduce([*at_limit.values(), np.zeros(len(y), dtype=bool)])
@@ -84,9 +85,10 @@ def _with_masses_at_limits(shown: Shown, ax: "Axes") -> None:
 
 def _with_censored_rows_spread(shown: Shown, ax: "Axes") -> None:
     """Where other rows' limits are unknown, so are the masses at the limits. The latent outcome is shown instead."""
-    model, rows = shown.fitted.model, _Rows.of(shown, Limits())
+    model = shown.fitted.model
+    rows = _Rows.of(shown, Limits().within(model.encoder.rule.truncation))
     y, side, weights = rows.recorded.point, rows.recorded.side, rows.weights / rows.weights.sum()
-    law, exact = model.distribution(rows.predictors, {}), side == 0
+    law, exact = model.distribution(rows.predictors, rows.encoded.limits), side == 0
     low, high = np.quantile(y, [0.001, 0.999])
     if (side == LEFT).any():
         low = min(low, np.median(law.ppf(UNSHOWN_TAIL)))
