@@ -6,6 +6,7 @@ from latentreg.errors import DataError
 from latentreg.fitting.location import CensoredLocation
 from latentreg.fitting.model import Model
 from latentreg.fitting.specification import Specification
+from latentreg.fitting.truncation import with_truncation
 from latentreg.fitting.wording import BRACKETED
 from latentreg.models.random_intercept import RandomIntercept
 from latentreg.sample.brackets import Brackets, given_brackets
@@ -35,7 +36,7 @@ class IntervalRegression(CensoredLocation):
 
     @classmethod
     def specified(cls, spec: Specification) -> Model:
-        encoder = spec.encoder(_rule(spec))
+        encoder = spec.encoder(with_truncation(_rule(spec), spec))
         if spec.sampling.group:
             return RandomIntercept(encoder, spec.normal_family, without_effects=cls)
         return cls(encoder, spec.family)
