@@ -46,7 +46,7 @@ def test_wide_factors_become_rows_of_fixed_effects():
     assert table["Clustered by"][:2] == ["", "firm"] and table["Clusters"] == ["", "40", "40"]
     assert table["x"][2] == f"{OLS.params['x']:#.4g}***" and table["Observations"] == ["600"] * 3
     assert rows(WIDE, labels={"firm": "Employer"})["Employer fixed effects"] == ["Yes"]
-    assert "firm fixed effects" in rows(WIDE.margins("latent"))
+    assert rows(WIDE.margins("latent"))["firm fixed effects"] == ["Yes"]
 
 
 def test_splines_event_studies_and_a_lone_factor_stay():
@@ -96,6 +96,13 @@ def test_effects_groups_and_pooled_results():
     assert table["firm fixed effects"] == ["Yes"] and "AIC" not in table
 
 
+def test_a_summary_keeps_its_range_over_tails():
+    summary = pd.DataFrame(
+        {"statistic": ["gini"], "estimate": 0.3, "std_error": 0.01, "tail_low": 0.2, "tail_high": 0.5}
+    )
+    assert "[0.2000, 0.5000]" in lr.table(summary) and "unseen tail" in notes(summary)
+
+
 def test_other_statsmodels_results():
     arrays = sm.OLS(DATA.y.to_numpy(), sm.add_constant(DATA.x.to_numpy())).fit()
     assert rows([FIT, arrays])["Intercept"][1] == f"{arrays.params[0]:#.4g}***"
@@ -126,6 +133,7 @@ def test_likelihoods_of_different_outcomes_are_marked(tmp_path):
         assert "not comparable" in notes(pair)
 
 
+@pytest.mark.filterwarnings("ignore:The inplace keyword")
 def test_pyfixest():
     pf = pytest.importorskip("pyfixest")
     fits = [pf.feols("y ~ x | firm + year", DATA.assign(y=DATA.y + at * DATA.z), {"CRV1": "firm"}) for at in (0, 1)]

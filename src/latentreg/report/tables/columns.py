@@ -69,6 +69,8 @@ class Entry(NamedTuple):
     estimate: float
     std_error: float
     p_value: float
+    tail_low: float  # with tail_high, the range of a statistic over other tails
+    tail_high: float
 
 
 @dataclass(frozen=True)
@@ -158,6 +160,7 @@ def _entries(rows: pd.DataFrame, result: Result) -> dict[Term, Entry]:
         term = Term(equation, "Intercept" if is_constant else name, detail)
         if term in entries:
             raise DataError(f"A result has two rows for {term.label({})!r}. Put a column that tells them apart first.")
-        figures = row["estimate"], row["std_error"], row.get("p_adjusted", row.get("p_value"))
+        row["p_value"] = row.get("p_adjusted", row.get("p_value"))
+        figures = map(row.get, Entry._fields)
         entries[term] = Entry(*(np.nan if pd.isna(figure) else float(figure) for figure in figures))
     return entries

@@ -85,13 +85,16 @@ def lay_out(columns: list[Column], notes: list[str], style: Style) -> Layout:
     terms = _ordered(columns)
     factors = {term: factor for term in terms if (factor := term.factor) is not None}
     shown = _shown(terms, factors, columns, style)
-    body = []
+    body, on_tails = [], []
     for term in shown:
         estimates, errors = zip(*(_cells(term, column, style) for column in columns), strict=True)
         body += [[*_words(term.label(style.labels)), *estimates], [Cell(), *errors]]
+        if any(ranges := [_tail_range(column.entries.get(term), style.digits) for column in columns]):
+            body.append(_words("", *ranges))
+            on_tails = ["In square brackets: the range over other shapes of the unseen tail."]
     hidden = {factors[term] for term in factors.keys() - set(shown)}
     footer = [*_fixed_effects(columns, factors, hidden, style), *_facts(columns, style)]
-    notes = [_legend(columns, style), *_on_likelihoods(columns), *notes]
+    notes = [_legend(columns, style), *on_tails, *_on_likelihoods(columns), *notes]
     return Layout(
         _words("", *(style.named(column.heading) for column in columns)), body, footer, list(map(printable, notes))
     )
@@ -140,6 +143,13 @@ def _cells(term: Term, column: Column, style: Style) -> tuple[Cell, Cell]:
     if not math.isfinite(entry.std_error):
         return estimate, Cell()
     return estimate, Cell(number_text(entry.std_error, style.digits), entry.std_error, is_error=True)
+
+
+def _tail_range(entry: Entry | None, digits: int) -> str:
+    if entry is None or not entry.tail_low < entry.tail_high:
+        return ""
+    ends = [number_text(end, digits) if math.isfinite(end) else str(end) for end in (entry.tail_low, entry.tail_high)]
+    return f"[{', '.join(ends)}]"
 
 
 # The rows below them
