@@ -136,6 +136,8 @@ def test_exact_amounts_among_brackets():
     for written in (amount, amount.map("${:,.0f}".format)):
         mixed = data.assign(income=data.income.astype(object).mask(is_exact, written))
         assert_as_two_ends(lr.intreg("income ~ x", mixed), data)
+    with pytest.raises(lr.DataError, match="'999998' in row 599, which may be a code"):
+        lr.intreg("income ~ x", mixed.assign(income=mixed.income.mask(mixed.index == 599, "999998")))
 
 
 def test_refusals_are_named_and_the_advice_works():

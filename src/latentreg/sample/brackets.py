@@ -28,6 +28,8 @@ LOWEST_CUT = -0.001  # what pd.cut(include_lowest=True) makes of a first edge of
 _BLANKS = (*MISSING_LABELS, "nan")
 _BARE_NUMBER = re.compile(r"-?\d+")
 _CODE_FOR_MISSING = re.compile(r"-\d+|9+[6-9]|77+|88+")
+# Where there are many amounts, one of them may well be 99, so only these are doubted: -9 to -1, and 99996 and the like.
+_USUAL_CODES = [*range(-9, 0), *(10**digits - less for digits in range(5, 11) for less in range(1, 5))]
 _ENDS = (Expression("<lower>", {"": "<lower>"}), Expression("<upper>", {"": "<upper>"}))
 _OPEN = (-math.inf, math.inf)
 
@@ -89,7 +91,7 @@ class _Cells(NamedTuple):
     """The distinct text in a column."""
 
     labels: list[str]
-    amounts: list[str]  # at most enough to tell that they are not codes
+    amounts: list[str]  # at most enough to tell that there are many, and any that may be codes
     decimals: list[str]
 
 
@@ -104,15 +106,22 @@ def _cells(name: str, table: Table) -> tuple[list[str], ...]:
     if not isinstance(column, Labels) or isinstance(column.vocabulary.levels, pd.IntervalIndex):
         return [], [], []
     vocabulary, are_amounts = column.vocabulary, _are_amounts(column.vocabulary)
-    labels, amounts = vocabulary.levels[~are_amounts], vocabulary.levels[are_amounts][: MOST_CODES + 1]
-    return list(map(spelled, labels)), list(map(spelled, amounts)), list(filter(None, [vocabulary.decimal]))
+    amounts, values = vocabulary.levels[are_amounts], vocabulary.readings.with_point[are_amounts]
+    may_be_codes = amounts[np.isin(values, _USUAL_CODES)]
+    return (
+        list(map(spelled, vocabulary.levels[~are_amounts])),
+        list(map(spelled, [*amounts[: MOST_CODES + 1], *may_be_codes])),
+        list(filter(None, [vocabulary.decimal])),
+    )
 
 
-def _suspected_codes(scale: Scale, own: list[str]) -> list[str]:
+def _suspected_codes(scale: Scale, own: list[str], are_many: bool) -> list[str]:
     """The bare numbers that may be codes: all of them if no label is a bracket, and else those such as -9 and 99."""
     brackets = [scale.ends[label] for label in own if label in scale.ends and len(set(scale.ends[label])) == 2]
     if not brackets:
         return [label for label in own if label in scale.ends]
+    if are_many:
+        return [label for label in filter(_BARE_NUMBER.fullmatch, own) if int(label) in _USUAL_CODES]
     cuts = [abs(end) for ends in brackets for end in ends if math.isfinite(end)]
     are_large = max(cuts, default=0) >= 1000  # beside which an amount of 3 is hardly meant
     return [
@@ -173,8 +182,9 @@ class Brackets(Intervals):
         scale = read_scale(dict.fromkeys([*own, *worded]), known.decimal or next(iter(cells.decimals), None))
         for label in (label for label in worded if label in scale.problems):
             raise DataError(f"brackets= gives {label!r}, which {scale.problems[label]}. Give two ends, as in [0, 10].")
-        suspects = _suspected_codes(scale, own)
-        has_amounts = len(set(cells.amounts)) > MOST_CODES and not set(cells.amounts) <= set(suspects)
+        amounts = set(cells.amounts) - explained
+        suspects = _suspected_codes(scale, own, len(amounts) > MOST_CODES)
+        has_amounts = len(amounts - set(suspects)) > MOST_CODES
         for label in set(suspects) - set(worded) - set(known.ends):
             scale.problems[label] = "may be a code or an amount"
         unlisted = {*scale.problems, *(cells.amounts if has_amounts else ())} - set(worded)
