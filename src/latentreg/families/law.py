@@ -92,6 +92,10 @@ class Law(ABC):
     def log_cdf(self, z: PerRow) -> PerRow:
         """log F(z)."""
 
+    def density(self, z: PerRow) -> tuple[PerRow, PerRow, PerRow]:
+        """log f and its two derivatives, at a finite z. A law whose three share their work can give them at once."""
+        return self.log_density(z), *self.density_slopes(z)
+
     def tail(self, z: PerRow) -> tuple[PerRow, PerRow]:
         """log S(z) and the hazard f(z) / S(z)."""
         log_tail = self.log_tail(z)

@@ -78,6 +78,12 @@ class Logistic(ClosedFormLaw):
         tail = special.expit(-z)
         return 2 * tail - 1, -2 * tail * (1 - tail)
 
+    def density(self, z: PerRow) -> tuple[PerRow, PerRow, PerRow]:
+        inward = -np.abs(z)
+        odds = np.exp(inward)
+        inner = 1 / (1 + odds)  # the chance on the side of z that holds 0
+        return inward + 2 * np.log(inner), np.copysign(2 * inner - 1, -z), -2 * odds * inner * inner
+
     def log_tail(self, z: PerRow) -> PerRow:
         return special.log_expit(-z)
 

@@ -37,6 +37,10 @@ class SmallestExtreme(Law):
         curvature = -np.exp(np.minimum(z, LARGEST_EXPONENT))
         return 1 + curvature, curvature
 
+    def density(self, z: PerRow) -> tuple[PerRow, PerRow, PerRow]:
+        curvature = -np.exp(z)
+        return z + curvature, 1 + curvature, curvature
+
     def log_tail(self, z: PerRow) -> PerRow:
         return -np.exp(z)
 

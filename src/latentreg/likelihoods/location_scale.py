@@ -46,8 +46,8 @@ def exact(law: Law, y: PerRow, mu: PerRow, log_sigma: PerRow, hessian: bool) -> 
     """log f((y - mu) / sigma) - log sigma."""
     rate = np.exp(-log_sigma)
     z = (y - mu) * rate
-    slope, curvature = law.density_slopes(z)
-    terms = _of_standardised(law.log_density(z) - log_sigma, slope, curvature if hessian else None, z, rate)
+    value, slope, curvature = law.density(z)
+    terms = _of_standardised(value - log_sigma, slope, curvature if hessian else None, z, rate)
     terms.first[SCALE] -= 1
     return terms
 
@@ -63,7 +63,8 @@ def exact_or_beyond(law: Law, point: Array, side: Array, mu: PerRow, log_sigma: 
     """As `exact` where side is 0. Elsewhere the log chance of lying above (1) or below (-1) the point."""
     rate = np.exp(-log_sigma)
     z = (point - mu) * rate
-    value, (slope, curvature) = law.log_density(z) - log_sigma, law.density_slopes(z)
+    value, slope, curvature = law.density(z)
+    value = value - log_sigma
     (censored,) = (side != 0).nonzero()
     sign = side[censored]
     if hessian:
@@ -71,6 +72,8 @@ def exact_or_beyond(law: Law, point: Array, side: Array, mu: PerRow, log_sigma: 
     # The lower tail of Z is the upper tail of -Z. A symmetric law serves both sides in one call.
     tails = [(law, censored)] if law.mirror is law else [(law, censored[sign > 0]), (law.mirror, censored[sign < 0])]
     for tail_law, rows in tails:
+        if not len(rows):
+            continue
         value[..., rows], tail_slope, tail_curvature = log_tail(tail_law, side[rows] * z[..., rows], hessian)
         slope[..., rows] = side[rows] * tail_slope
         if hessian:
