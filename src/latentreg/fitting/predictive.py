@@ -97,8 +97,11 @@ class Predictive(Parameterised):
             return False
         if (is_capped or self.encoder.rule.truncation.right is not None) and kind != "latent":
             return False
-        middling = {name: theta[place.start] for name, place in self.layout.slices.items()}
-        return not self.family.is_normal and not self.has_mean(middling)
+        return not self.family.is_normal and not self.has_mean(self.middling_predictors(theta))
+
+    def middling_predictors(self, theta: Array) -> Predictors:
+        """Columns are measured from middling values, so these are the intercepts and the scalars."""
+        return {name: theta[place.start] for name, place in self.layout.slices.items()}
 
     def _finite(self, means: PerRow, predictors: Predictors) -> PerRow:
         if self.family.logged and np.isposinf(means).any() and not self.has_mean(predictors):

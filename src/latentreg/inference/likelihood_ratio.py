@@ -74,7 +74,7 @@ def likelihood_ratio_test(one: Fitted, other: Fitted) -> TestResult:
     for fitted in (one, other):
         require_likelihood(fitted, "A likelihood-ratio test")
     small, large = sorted((one, other), key=parameter_count)
-    marks = [_fingerprint(fitted) for fitted in (small, large)]
+    marks = [fingerprint(fitted) for fitted in (small, large)]
     if marks[0][0] != marks[1][0]:
         sizes = " and ".join(f"{observations(fitted):,}" for fitted in (one, other))
         raise DataError(
@@ -116,7 +116,7 @@ def likelihood_ratio_test(one: Fitted, other: Fitted) -> TestResult:
     )
 
 
-def _fingerprint(fitted: Fitted) -> tuple[int, Array]:
+def fingerprint(fitted: Fitted) -> tuple[int, Array]:
     encoder = fitted.model.encoder
     rows, moments = encoder.usable(fitted.source()).sum(partial(_fingerprint_of_block, encoder.rule.in_own_units()))
     return int(rows[0]), moments

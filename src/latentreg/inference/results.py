@@ -13,7 +13,7 @@ import pandas as pd
 from latentreg.errors import DataError
 from latentreg.inference import statistics
 from latentreg.inference.fitted import Fitted
-from latentreg.inference.likelihood_ratio import EXACT_MOMENTS, SAME_SUMS, _fingerprint, observations
+from latentreg.inference.likelihood_ratio import EXACT_MOMENTS, SAME_SUMS, fingerprint, observations
 
 ABOUT = "latentreg"  # the entry of a frame's `attrs` that describes the fits behind it
 OBSERVATIONS, LOGLIK, AIC = "Observations", "Log-likelihood", "AIC"
@@ -123,7 +123,7 @@ def _of_fit(fitted: Fitted) -> Result:
 
 def _sums_of_fit(fitted: Fitted) -> Any:
     with suppress(DataError), np.errstate(all="ignore"):  # a loaded fit has no rows
-        return _fingerprint(fitted)[1]
+        return fingerprint(fitted)[1]
     return None
 
 

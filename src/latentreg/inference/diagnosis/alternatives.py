@@ -1,8 +1,7 @@
 """The models that relax an assumption. Each is fitted before it is advised, so that no advice ends in a refusal."""
 
 import math
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -20,6 +19,7 @@ from latentreg.inference.diagnosis.sample import SAMPLE_WEIGHT, Sample
 from latentreg.inference.diagnosis.score_tests import ONE_EQUATION, SHAPE, VARIANCE
 from latentreg.inference.diagnosis.subject import Subject, is_censored
 from latentreg.inference.fitted import Fitted
+from latentreg.inference.refitting import changed, could_be_logged, names_in_scope
 from latentreg.likelihoods.location_scale import MEAN, SCALE
 from latentreg.sample.batch import Batch
 from latentreg.sample.sampling import Sampling
@@ -32,7 +32,6 @@ MOST_COLUMNS_FOR_OTHER_MODELS = 60  # beyond this, a quantile or two-part fit co
 MOST_CENSORED_FOR_MEDIAN = 0.4
 TRIAL_REPLICATES, MOST_FAILED_REPLICATES = 6, 1  # a real bootstrap is refused if half of them fail
 LEAST_GAIN = 2.0  # in log-likelihood: another error law must fit better by about what a 5% test asks
-_LOGARITHM = re.compile(r"(?<![a-z])(log|ln)(?![a-z])", re.IGNORECASE)  # as in log(pay), log1p(pay) or log_pay
 
 
 @dataclass(frozen=True)
@@ -50,11 +49,6 @@ class Alternative:
 
     label: str
     changes: pd.Series | None  # of the outcome's coefficients; None if they are in other units
-
-
-def _changed(request: Request, command: str | None = None, without: Sequence[str] = (), **options: Any) -> Request:
-    kept = {name: value for name, value in request.options.items() if name not in without}
-    return replace(request, command=command or request.command, options=kept | options)
 
 
 def _outcome_coefficients(subject: Subject) -> pd.Series:
@@ -100,14 +94,12 @@ class Alternatives:
         without_df = " without df=" if "df" in request.options else ""
         for laws in families:
             yield [
-                Candidate(
-                    f'dist="{law}"{without_df}', _changed(request, without=["df"], dist=law), must_fit_better=True
-                )
+                Candidate(f'dist="{law}"{without_df}', changed(request, without=["df"], dist=law), must_fit_better=True)
                 for law in laws
                 if law != model.family.name or "df" in request.options
             ]
-        if not self._is_logged and not _LOGARITHM.search(model.encoder.rule.name):
-            lognormal = _changed(request, without=["df"], dist="lognormal")
+        if could_be_logged(model):
+            lognormal = changed(request, without=["df"], dist="lognormal")
             yield [Candidate('dist="lognormal"', lognormal, must_fit_better=True, same_units=False)]
 
     def _scale_equations(self) -> Iterator[list[Candidate]]:
@@ -121,16 +113,16 @@ class Alternatives:
         for added in dict.fromkeys(tuple(terms[:MOST_SCALE_TERMS]) for terms in (narrow, numeric) if terms):
             scale = "~ " + " + ".join(":".join(map(self._quoted, term)) for term in (*present, *added) if term)
             label = f"scale='{scale}'" if '"' in scale else f'scale="{scale}"'
-            candidates.append(Candidate(label, _changed(request, scale=scale)))
+            candidates.append(Candidate(label, changed(request, scale=scale)))
             if request.options.get("method", "ml") != "ml":
-                candidates.append(Candidate(f'{label} with method="ml"', _changed(request, scale=scale, method="ml")))
+                candidates.append(Candidate(f'{label} with method="ml"', changed(request, scale=scale, method="ml")))
         yield candidates
 
     def _two_parts(self) -> Iterator[list[Candidate]]:
         request = self.fitted.request
-        candidates = [Candidate("lr.hurdle", _changed(request, "hurdle"))]
-        if not self._is_logged and not _LOGARITHM.search(self.fitted.model.encoder.rule.name):
-            lognormal = _changed(request, "hurdle", ["df"], dist="lognormal")
+        candidates = [Candidate("lr.hurdle", changed(request, "hurdle"))]
+        if could_be_logged(self.fitted.model):
+            lognormal = changed(request, "hurdle", ["df"], dist="lognormal")
             candidates.append(Candidate('lr.hurdle with dist="lognormal"', lognormal, same_units=False))
         yield candidates if self._is_narrow else []
 
@@ -141,7 +133,7 @@ class Alternatives:
         left, right = counts.left / counts.total, counts.right / counts.total
         level = 0.5 if max(left, right) <= MOST_CENSORED_FOR_MEDIAN else round((left + 1 - right) / 2, 2)
         request = self._logged_request if self._is_logged else self.fitted.request
-        request = _changed(request, "censored_quantile", ["dist", "df", "scale"], quantile=level)
+        request = changed(request, "censored_quantile", ["dist", "df", "scale"], quantile=level)
         label = "lr.censored_quantile" if level == 0.5 else f"lr.censored_quantile with quantile={level:g}"
         if self._is_logged:
             label += f" for {self._logged_words}"
@@ -172,7 +164,7 @@ class Alternatives:
             elif limit is not None and limit > 0:
                 logged[name] = math.log(limit)
         formula = f"{self._logged_outcome} ~ {request.formula.split('~', 1)[1]}"
-        return replace(_changed(request, without=["dist", "df", "left", "right"], **logged), formula=formula)
+        return replace(changed(request, without=["dist", "df", "left", "right"], **logged), formula=formula)
 
     def _with_logged_limits(self, table: Table) -> Table:
         encoder = self.fitted.model.encoder
@@ -204,11 +196,7 @@ class Alternatives:
 
     @cached_property
     def _names(self) -> SavedNames:
-        """The columns, with the constants and functions that the formulas took from the program when it fitted."""
-        encoder = self.fitted.model.encoder
-        of_designs = [expression for design in encoder.designs.values() for expression in design.expressions.values()]
-        scope = {name: value for each in (*encoder.rule.outcomes, *of_designs) for name, value in each.scope.items()}
-        return SavedNames(self.fitted.source().names, scope)
+        return names_in_scope(self.fitted)
 
     def _fit(self, request: Request, of_logarithm: bool) -> Subject:
         source = self.fitted.source()

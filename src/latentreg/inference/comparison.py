@@ -1,0 +1,150 @@
+"""One model under several distributions: how well each fits, and how far the answers depend on the choice."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from latentreg.declaration import declared
+from latentreg.errors import DataError, EstimationError, warn
+from latentreg.families.family import Family
+from latentreg.fitting.specify import specify
+from latentreg.fitting.steps import estimate
+from latentreg.fitting.variance_options import VarianceChoice
+from latentreg.inference.averages.margins import Averaging, average_predictions, marginal_effects
+from latentreg.inference.fitted import Fitted
+from latentreg.inference.likelihood_ratio import observations, parameter_count
+from latentreg.inference.prediction import Target
+from latentreg.inference.refitting import changed, could_be_logged, names_in_scope
+from latentreg.likelihoods.location_scale import MEAN
+
+ON_ANY_VALUES = ("normal", "logistic", "t")
+ON_POSITIVE_VALUES = ("lognormal", "gamma", "weibull", "loglogistic", "logt")
+MOST_COLUMNS_FOR_EFFECTS = 12  # a wider design's effects are shown only on request
+ANY_LEVEL = 0.95  # the averages want a level, though no interval is shown
+CRITERIA = ["dist", "loglik", "parameters", "aic", "bic", "delta_aic"]
+
+
+@dataclass(frozen=True)
+class Quantities:
+    """What to report under each distribution. All describe the outcome without its limits, in its own units."""
+
+    quantiles: Sequence[float]
+    value: float | None
+    variables: Sequence[str] | None  # None for all
+
+    def of(self, fitted: Fitted) -> dict[str, float]:
+        model = fitted.model
+        over = Averaging(is_whole_sample=False)
+        mean, centre = Target("latent"), Target("median")
+        if model.needs_limits("median"):  # a hurdle is part of the outcome, and a top code is not
+            over = replace(over, right=np.inf if model.encoder.rule.hides_values else None)
+            mean = centre = Target("observed")
+        targets = {"mean": mean, "median": Target("median")}
+        targets |= {f"p{100 * q:g}": Target.of(model, "quantile", q, None) for q in self.quantiles}
+        if self.value is not None:
+            targets["exceed"] = Target.of(model, "exceed", None, self.value)
+        found = {name: _average(fitted, target, over) for name, target in targets.items()}
+        return found | self._effects(fitted, centre, over)
+
+    def _effects(self, fitted: Fitted, target: Target, over: Averaging) -> dict[str, float]:
+        if self.variables is not None and not self.variables:
+            return {}
+        if _lacks_mean(fitted, target):
+            return {}
+        effects = marginal_effects(fitted, target, over, self.variables, ANY_LEVEL)
+        return {
+            f"effect: {row.variable}"
+            if row.contrast == "dy/dx"
+            else f"effect: {row.variable} ({row.contrast})": row.estimate
+            for row in effects.itertuples()
+        }
+
+
+def _lacks_mean(fitted: Fitted, target: Target) -> bool:
+    model = fitted.model
+    is_mean = target.kind in ("latent", "observed")
+    is_capped = target.kind == "observed" and model.encoder.rule.limits.left is None  # by a hurdle on the right
+    if not is_mean or is_capped:
+        return False
+    return not model.has_mean(model.middling_predictors(fitted.estimate.theta))
+
+
+def _average(fitted: Fitted, target: Target, over: Averaging) -> float:
+    if _lacks_mean(fitted, target):
+        return np.inf if fitted.model.family.logged else np.nan
+    return float(average_predictions(fitted, target, over, ANY_LEVEL)["estimate"].iloc[0])
+
+
+def _sensible(fitted: Fitted) -> tuple[str, ...]:
+    model = fitted.model
+    if model.encoder.designs[MEAN].offset is not None:  # it means one thing for an outcome, and another for its log
+        return ON_POSITIVE_VALUES if model.family.logged else ON_ANY_VALUES
+    if model.family.logged or could_be_logged(model):
+        return ON_ANY_VALUES + ON_POSITIVE_VALUES
+    return ON_ANY_VALUES
+
+
+def _refitted(fitted: Fitted, dist: str) -> Fitted:
+    if dist == fitted.model.family.name:
+        return fitted
+    request, source = changed(fitted.request, without=["df"], dist=dist), fitted.source()
+    model = specify(request, names_in_scope(fitted))[0]
+    return Fitted(request, *estimate(model, source, VarianceChoice("none")), source)
+
+
+def _check(fitted: Fitted, dists: Sequence[str]) -> None:
+    model = fitted.model
+    if "dist" not in declared(fitted.request.command).options:
+        raise DataError(f"{model.title} has no choice of distribution, so there is nothing to compare.")
+    if not model.is_maximum_likelihood:
+        raise DataError('Distributions are compared by their likelihoods, which needs method="ml".')
+    fitted.source()
+    for dist in dists:
+        is_other_scale = Family.named(dist).logged != model.family.logged
+        if is_other_scale and model.encoder.designs[MEAN].offset is not None:
+            raise DataError(
+                f'An offset is added to the outcome under one of dist="{model.family.name}" and dist="{dist}", and to '
+                "its logarithm under the other. Fit the two with offsets of their own, and compare their aic."
+            )
+
+
+def _listed(values: Any) -> list[Any]:
+    return [values] if isinstance(values, str | Real) else list(values)
+
+
+def compare_distributions(fitted: Fitted, dists: Any, quantiles: Any, value: Any, variables: Any) -> pd.DataFrame:
+    asked = [] if dists is None else _listed(dists)
+    _check(fitted, asked)
+    model = fitted.model
+    if variables is None and model.encoder.designs[MEAN].width > MOST_COLUMNS_FOR_EFFECTS:
+        variables = []
+    quantities = Quantities(_listed(quantiles), value, None if variables is None else _listed(variables))
+    rows: list[dict[str, Any]] = []
+    for dist in dict.fromkeys([model.family.name, *(_sensible(fitted) if dists is None else asked)]):
+        try:
+            other = _refitted(fitted, dist)
+        except DataError:
+            if dists is not None:
+                raise
+            continue  # the model does not take it, or the outcome is not positive
+        except EstimationError as error:
+            rows.append({"dist": dist, "note": str(error)})
+            continue
+        loglik, count = other.estimate.loglik, parameter_count(other)
+        notes = [note for note in other.estimate.fit_notes if note not in fitted.estimate.fit_notes]
+        criteria = {"aic": 2 * (count - loglik), "bic": count * math.log(observations(fitted)) - 2 * loglik}
+        row = {"dist": dist, "loglik": loglik, "parameters": count, **criteria, "note": " ".join(notes)}
+        rows.append(row | quantities.of(other))
+    sampling = model.encoder.sampling
+    if sampling.weights is not None and not sampling.frequency:
+        warn(
+            "With sampling weights these are pseudo-likelihoods. They rank the fits, but aic and bic overstate the gaps."
+        )
+    table = pd.DataFrame(rows).sort_values("aic", kind="stable", ignore_index=True)
+    table = table.assign(delta_aic=table.aic - table.aic.min(), parameters=table.parameters.astype("Int64"))
+    return table[[*CRITERIA, *table.columns.drop([*CRITERIA, "note"]), "note"]]
