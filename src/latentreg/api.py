@@ -46,6 +46,8 @@ def tobit(
     right: Any = None,
     left_censored: Any = None,
     right_censored: Any = None,
+    truncate_below: Any = None,
+    truncate_above: Any = None,
     dist: str = "normal",
     df: float | None = None,
     scale: str | None = None,
@@ -62,6 +64,8 @@ def tobit(
         f((y - x'b) / sigma) / sigma     if its value is exact,
         F((left - x'b) / sigma)          if it is censored from below,
         1 - F((right - x'b) / sigma)     if it is censored from above.
+
+    With `truncate_below` or `truncate_above`, each is divided by the chance of being in the sample.
 
     Examples
     --------
@@ -110,6 +114,8 @@ def intreg(
     data: Any,
     *,
     brackets: Mapping[Any, Any] | str | None = None,
+    truncate_below: Any = None,
+    truncate_above: Any = None,
     dist: str = "normal",
     df: float | None = None,
     scale: str | None = None,
@@ -212,12 +218,13 @@ def hurdle(
 ) -> "Fit":
     """Fit passing a limit, and the amount, separately.
 
-    This is Cragg's two-part model. Give one of `left` and `right`. With a left limit, a row's likelihood is
+    This is Cragg's two-part model. The hurdle is `left` or `right`. If both are given, it is `left`, and `right` is
+    a top code. With a left limit, a row's likelihood is
 
         Phi(-v'g)                                                    if it is at the limit,
         Phi(v'g) f(z) / (sigma (1 - F((left - x'b) / sigma)))        if it is past it,
 
-    where z = (y - x'b) / sigma.
+    where z = (y - x'b) / sigma. A top-coded row has 1 - F((right - x'b) / sigma) in place of f(z) / sigma.
 
     Examples
     --------

@@ -48,6 +48,8 @@ MODEL_OPTIONS = _by_name(
     Option("right", Form.LIMIT, "The upper limit, such as a top code, on the scale of the outcome."),
     Option("left_censored", Form.EXPRESSION, """True where the row is censored from below, as in "flag == 'U'"."""),
     Option("right_censored", Form.EXPRESSION, "True where the row is censored from above."),
+    Option("truncate_below", Form.LIMIT, "The sample lacks the outcomes at or below this. Any such rows are left out."),
+    Option("truncate_above", Form.LIMIT, "The sample lacks the outcomes at or above this. Any such rows are left out."),
     Option(
         "dist",
         Form.NAME,

@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 
 from latentreg.arrays import Array
+from latentreg.checks.cell_means import refuse_cell_means
 from latentreg.checks.evidence import Evidence, sample_step, sampled_rows, stored_outcome
 from latentreg.checks.piles import PileCheck
 from latentreg.checks.rows import notes_on_marks, refuse_blanks, refuse_codes, refuse_contradictions
@@ -78,6 +79,8 @@ def _check_rows(encoder: Encoder, table: Table) -> list[str]:
     if encoder.rule.closeness == Closeness() and (closeness := _closeness(evidence)) != Closeness():
         raise ClosenessLearned(closeness)
     piles = PileCheck(evidence)
+    if encoder.rule.flag(RIGHT) is not None:
+        refuse_cell_means(evidence, piles.factors)
     piles.refuse_piles()
     refuse_blanks(evidence)
     return piles.notes() + notes_on_marks(evidence)
@@ -162,6 +165,8 @@ def groups_with_sound_limits(encoder: Encoder, table: Table, rows: Rows, starts:
     (exact,) = (side == 0).nonzero()
     values, group = y.take(exact), np.repeat(np.arange(len(sizes)), np.diff(exact.searchsorted(starts)))
     suspect, largest_tie = _telling_ties(encoder, values, group, len(sizes))
+    if encoder.rule.flag(RIGHT) is not None and encoder.rule.limits.right is None:
+        suspect[:] = True  # the flagged rows may hold cell means
     blanks = Table(table.store).missing(set(encoder.rule.outcomes[0].variables).intersection(table.store.names))
     width = np.ptp(values) if len(values) else 0.0
     for direction, limit in encoder.rule.limits.values(table).items():

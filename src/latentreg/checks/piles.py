@@ -112,10 +112,10 @@ class PileCheck:
                 yield Grouping(f"the {SIDE_NAMES[end.side]} limit", codes, limits)
             elif len(limits) > 1 and np.isinf(limits).any():
                 yield Grouping(f"the {SIDE_NAMES[end.side]} limit", np.isinf(end.limit) * 1, ["given", np.inf])
-        yield from self._factors
+        yield from self.factors
 
     @cached_property
-    def _factors(self) -> list[Grouping]:
+    def factors(self) -> list[Grouping]:
         evidence, found = self.evidence, {}
         for design in evidence.encoder.designs.values():
             for name, categories in design.categories.items():

@@ -20,8 +20,10 @@ def refuse_cut_ranges(encoder: Encoder, source: Source) -> None:
     Other ranges that lie wholly beyond the limit show that the table was not truncated there.
     """
     rule = encoder.rule
+    if not (isinstance(rule, Intervals) or rule.by_flag(LEFT) or rule.by_flag(RIGHT)):
+        return
     whole = replace(encoder, rule=replace(rule.in_own_units(), truncation=Limits()))
-    counts = whole.usable(source).sum(partial(_beyond_and_across, rule))
+    counts = source.blocks(encoder.columns).map(whole.choose).sum(partial(_beyond_and_across, rule))
     for name, (beyond, across) in zip(TRUNCATION_NAMES.values(), counts, strict=True):
         if beyond and across:
             raise DataError(

@@ -22,6 +22,10 @@ Regressors = Mapping[str, Array]  # the values of any endogenous regressors
 KINDS = ("latent", "observed", "truncated", "probability")
 
 
+class NoMean(DataError):
+    """A mean was asked for, of a distribution whose tails are too heavy to have one."""
+
+
 @dataclass(frozen=True)
 class Predictive(Parameterised):
     kinds: ClassVar[tuple[str, ...]] = (*KINDS, "median", "quantile", "exceed")
@@ -76,7 +80,7 @@ class Predictive(Parameterised):
             if self.family.logged:
                 return self._finite(self.censored(predictors, {}).mean(), predictors)
             if not self.family_at(predictors).law.has_moment(1):
-                raise DataError(f'With df at or below 1, {self.family.name} errors have no mean. Use kind="median".')
+                raise NoMean(f'With df at or below 1, {self.family.name} errors have no mean. Use kind="median".')
             return predictors[MEAN] if self._mean_is_predictor else self.censored(predictors, {}).mean()
         if kind in ("median", "quantile"):
             return self.latent(predictors, limits).ppf(0.5 if kind == "median" else at)
@@ -97,15 +101,12 @@ class Predictive(Parameterised):
             return False
         if (is_capped or self.encoder.rule.truncation.right is not None) and kind != "latent":
             return False
-        return not self.family.is_normal and not self.has_mean(self.middling_predictors(theta))
-
-    def middling_predictors(self, theta: Array) -> Predictors:
-        """Columns are measured from middling values, so these are the intercepts and the scalars."""
-        return {name: theta[place.start] for name, place in self.layout.slices.items()}
+        middling = {name: theta[place.start] for name, place in self.layout.slices.items()}
+        return not self.family.is_normal and not self.has_mean(middling)
 
     def _finite(self, means: PerRow, predictors: Predictors) -> PerRow:
         if self.family.logged and np.isposinf(means).any() and not self.has_mean(predictors):
-            raise DataError(
+            raise NoMean(
                 f"The fitted {self.family.name} distribution has so heavy an upper tail that its mean is infinite. "
                 'Use kind="median", "quantile" or "exceed", or another dist=.'
             )

@@ -12,6 +12,7 @@ import pandas as pd
 from latentreg.declaration import declared
 from latentreg.errors import DataError, EstimationError, warn
 from latentreg.families.family import Family
+from latentreg.fitting.predictive import NoMean
 from latentreg.fitting.specify import specify
 from latentreg.fitting.steps import estimate
 from latentreg.fitting.variance_options import VarianceChoice
@@ -54,30 +55,21 @@ class Quantities:
     def _effects(self, fitted: Fitted, target: Target, over: Averaging) -> dict[str, float]:
         if self.variables is not None and not self.variables:
             return {}
-        if _lacks_mean(fitted, target):
+        try:
+            effects = marginal_effects(fitted, target, over, self.variables, ANY_LEVEL)
+        except NoMean:
             return {}
-        effects = marginal_effects(fitted, target, over, self.variables, ANY_LEVEL)
-        return {
-            f"effect: {row.variable}"
-            if row.contrast == "dy/dx"
-            else f"effect: {row.variable} ({row.contrast})": row.estimate
-            for row in effects.itertuples()
-        }
-
-
-def _lacks_mean(fitted: Fitted, target: Target) -> bool:
-    model = fitted.model
-    is_mean = target.kind in ("latent", "observed")
-    is_capped = target.kind == "observed" and model.encoder.rule.limits.left is None  # by a hurdle on the right
-    if not is_mean or is_capped:
-        return False
-    return not model.has_mean(model.middling_predictors(fitted.estimate.theta))
+        found = {}
+        for variable, contrast, effect in zip(effects.variable, effects.contrast, effects.estimate, strict=True):
+            found[f"effect: {variable}" if contrast == "slope" else f"effect: {variable} ({contrast})"] = effect
+        return found
 
 
 def _average(fitted: Fitted, target: Target, over: Averaging) -> float:
-    if _lacks_mean(fitted, target):
+    try:
+        return float(average_predictions(fitted, target, over, ANY_LEVEL)["estimate"].iloc[0])
+    except NoMean:
         return np.inf if fitted.model.family.logged else np.nan
-    return float(average_predictions(fitted, target, over, ANY_LEVEL)["estimate"].iloc[0])
 
 
 def _sensible(fitted: Fitted) -> tuple[str, ...]:
@@ -142,9 +134,7 @@ def compare_distributions(fitted: Fitted, dists: Any, quantiles: Any, value: Any
         rows.append(row | quantities.of(other))
     sampling = model.encoder.sampling
     if sampling.weights is not None and not sampling.frequency:
-        warn(
-            "With sampling weights these are pseudo-likelihoods. They rank the fits, but aic and bic overstate the gaps."
-        )
+        warn("With sampling weights these are pseudo-likelihoods, so aic and bic are only a rough guide.")
     table = pd.DataFrame(rows).sort_values("aic", kind="stable", ignore_index=True)
     table = table.assign(delta_aic=table.aic - table.aic.min(), parameters=table.parameters.astype("Int64"))
     return table[[*CRITERIA, *table.columns.drop([*CRITERIA, "note"]), "note"]]

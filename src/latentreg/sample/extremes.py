@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from latentreg.arrays import Array
+from latentreg.sample.cell_means import find_cell_means
 from latentreg.sample.limits import LEFT, RIGHT, SIDE_NAMES
 from latentreg.sample.piles import MANY_VALUES, Ties, likely_limit
 from latentreg.tables.groups import in_order, split
@@ -63,5 +64,7 @@ def inspect_column(table: Table, column: str, by: Sequence[str]) -> tuple[pd.Dat
             row |= {name: value, f"at_{name}": count}
             pile = likely_limit(ties, side)
             limits[SIDE_NAMES[side]] = np.nan if pile is None else pile.value
+        if (means := find_cell_means(ties)) is not None:
+            limits |= {"right": means.likely_limit, "cell_means": means.rows}
         rows.append(row | limits)
     return pd.DataFrame(rows), codes
