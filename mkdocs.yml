@@ -26,6 +26,7 @@ nav:
       - brackets.md
   - Models:
       - models.md
+      - distributions.md
       - selection.md
       - instruments.md
   - Results:

@@ -238,3 +238,8 @@ def test_the_command_line(tmp_path, monkeypatch, capsys):
     filled = pd.read_csv("filled.csv")
     assert filled.income.equals(WITH_REFUSALS.income)
     assert filled.income_imputed.between(DATA.lower, DATA.upper).tolist() == (~REFUSED).tolist()
+
+
+def test_labels_take_the_options_that_two_ends_take():
+    options = {"truncate_below": 10_000, "sampling_weights": "1 + g", "offset": "1000 * g"}
+    assert_as_two_ends(lr.intreg("income ~ x", DATA, **options), **options)
