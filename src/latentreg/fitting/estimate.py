@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from latentreg.arrays import Array
+from latentreg.fitting.absorbed.estimate import AbsorbedEstimate
 from latentreg.fitting.solution import Integration, Solution
 from latentreg.fitting.uncertainty.choices import Influence
 from latentreg.sample.first_pass import Counts
@@ -51,6 +52,7 @@ class Estimate:
     integration: Integration | None = None
     identification: Identification | None = None
     failed_replicates: int = 0
+    absorbed: AbsorbedEstimate | None = None
     # These two are of use only beside the fit's own rows, and are not saved.
     influence: Influence = field(default_factory=Influence)
     solution: Solution | None = None

@@ -188,11 +188,8 @@ class Model(Predictive, ABC):
     @property
     def variance_kinds(self) -> tuple[str, ...]:
         """The choices of vcov=, with the default first."""
-        return (
-            ("hessian", "robust", "bootstrap", "opg")
-            if self.is_maximum_likelihood
-            else ("hessian", "robust", "bootstrap")
-        )
+        has_row_scores = self.is_maximum_likelihood and not self.absorbed
+        return ("hessian", "robust", "bootstrap", "opg") if has_row_scores else ("hessian", "robust", "bootstrap")
 
     def scores(self, batches: Blocks[Batch], solution: Solution) -> Blocks[Scored]:
         return self.all_parts(batches).map(partial(scored, self.layout, solution.theta))

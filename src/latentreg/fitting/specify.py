@@ -15,6 +15,7 @@ from latentreg.formula.expression import Expression
 from latentreg.formula.parsing import Factor, parse
 from latentreg.io.wanted import wanted_columns
 from latentreg.likelihoods.location_scale import MEAN, SCALE
+from latentreg.sample.absorbed import Absorbed, AbsorbedFactor
 from latentreg.tables.sources import attach_arrays
 from latentreg.tables.table import Source
 
@@ -56,10 +57,6 @@ def specify(request: Request, columns: Collection[str]) -> tuple[Model, Variance
     if not 1 <= len(formula.left) <= len(kind.outcome_names):
         shape = f"{' + '.join(kind.outcome_names)} ~ x"
         raise DataError(f'lr.{request.command} needs a formula of the form "{shape}", not {request.formula!r}.')
-    if formula.absorbed:
-        raise DataError(
-            f"The formula {request.formula!r} has more than one part on a side. Write each factor as C(name)."
-        )
     outcomes = tuple(Expression.bind(factor, columns) for factor in formula.left)
     designs = {MEAN: design_of(formula.terms, columns)}
     if offset is not None:
@@ -67,7 +64,22 @@ def specify(request: Request, columns: Collection[str]) -> tuple[Model, Variance
     if "scale" in options:
         designs[SCALE] = design_of(parse_equation("scale", options["scale"]).terms, columns)
     model = kind.specified(Specification(request.command, options, columns, formula, outcomes, designs, sampling))
+    if formula.absorbed:
+        model = _absorbing(model, request.command, formula.absorbed)
     return model, variance_choice(options, sampling, model.variance_kinds)
+
+
+def _absorbing(model: Model, command: str, factors: tuple[tuple[str, ...], ...]) -> Model:
+    if model.encoder.sampling.group:
+        raise DataError(
+            "A model has either absorbed effects, after the formula's bar, or random effects, but not both."
+        )
+    if not model.can_absorb:
+        raise DataError(
+            f"lr.{command} cannot absorb the factors after the formula's bar; lr.tobit, lr.intreg and lr.truncreg can. "
+            "Write each factor as C(name)."
+        )
+    return replace(model, encoder=replace(model.encoder, absorbed=Absorbed(tuple(map(AbsorbedFactor, factors)))))
 
 
 def _columns_of_options(request: Request) -> set[str]:

@@ -9,6 +9,7 @@ import numpy as np
 from latentreg.arrays import Array
 from latentreg.checks.limits import check_limits, implied_limits
 from latentreg.errors import DataError, EstimationError
+from latentreg.fitting.absorbed.steps import estimate_absorbed
 from latentreg.fitting.conditioning import better_conditioned
 from latentreg.fitting.estimate import Estimate
 from latentreg.fitting.model import Model, Solved
@@ -18,6 +19,7 @@ from latentreg.fitting.undetermined import find_undetermined, notes_on_terms
 from latentreg.fitting.variance_options import VarianceChoice
 from latentreg.likelihoods.location_scale import MEAN, SCALE
 from latentreg.sample.batch import Batch
+from latentreg.sample.encoder import PERFECTLY_PREDICTED
 from latentreg.sample.first_pass import FirstPass
 from latentreg.sample.learning import no_rows
 from latentreg.sample.limits import ClosenessLearned
@@ -76,15 +78,19 @@ def arranged(model: Model, source: Source) -> Source:
 
 
 def _estimate(model: Model, source: Source, batches: Blocks[Batch], choice: VarianceChoice) -> tuple[Model, Estimate]:
-    whole = _checked_first_pass(model, batches)
+    whole = _checked_first_pass(model, batches.cached() if model.absorbed and isinstance(source, Table) else batches)
     notes = check_limits(model.encoder, source, whole.counts)
     model, whole = _conditioned(model, source, whole)
+    limits, unknown_limits = implied_limits(model.encoder, source)
+    if model.absorbed:
+        model, found = estimate_absorbed(model, source, whole, choice)
+        return model, replace(found, limits=limits, unknown_limits=unknown_limits, fit_notes=notes + found.fit_notes)
     independent = model.independent(whole)
     model, first_pass, free, solution = _solve_around_separation(model, source, whole, independent)
     blind_spots, unbounded = find_undetermined(model, whole, independent, first_pass, free)
     least_squares = whole.least_squares(MEAN, independent[model.layout[MEAN]]).coefficients.copy()
     least_squares[0] += model.encoder.outcome_origin
-    limits, unknown_limits = implied_limits(model.encoder, source)
+    separated = first_pass.counts.left_out.get(PERFECTLY_PREDICTED, 0)
     per_weight = first_pass.counts.total / first_pass.size  # sampling weights count as if they averaged 1
     found = Estimate(
         theta=solution.theta,
@@ -102,7 +108,7 @@ def _estimate(model: Model, source: Source, batches: Blocks[Batch], choice: Vari
         limits=limits,
         unknown_limits=unknown_limits,
         blind_spots=blind_spots,
-        fit_notes=notes + notes_on_terms(model, first_pass, ~independent, unbounded) + solution.notes,
+        fit_notes=notes + notes_on_terms(model, separated, ~independent, unbounded) + solution.notes,
         typical_sigma=_typical_sigma(model, first_pass, solution.theta),
         objective=solution.objective,
         integration=solution.integration,
@@ -113,6 +119,8 @@ def _estimate(model: Model, source: Source, batches: Blocks[Batch], choice: Vari
 
 def with_other_covariance(found: Estimate, model: Model, source: Source, choice: VarianceChoice) -> Estimate:
     """The same estimates, for a model that differs from theirs only in its clusters, strata or replicate weights."""
+    if model.absorbed:  # the effects' own information is not kept
+        return estimate(model, source, choice)[1]
     source.require(model.encoder.columns)
     source = arranged(model, source)
     with np.errstate(all="ignore"):

@@ -7,7 +7,6 @@ from latentreg.errors import listing
 from latentreg.fitting.estimate import BlindSpots
 from latentreg.fitting.model import Model
 from latentreg.likelihoods.location_scale import MEAN
-from latentreg.sample.encoder import PERFECTLY_PREDICTED
 from latentreg.sample.first_pass import FirstPass
 from latentreg.solve.linalg import null_space
 
@@ -57,12 +56,13 @@ def _named(model: Model, mask: Array) -> list[str]:
     ]
 
 
-def notes_on_terms(model: Model, first_pass: FirstPass, omitted: Array, unbounded: Array) -> list[str]:
+def notes_on_terms(model: Model, rows: int, omitted: Array, unbounded: Array) -> list[str]:
+    """`rows` were left out, because the unbounded terms predict them perfectly."""
     notes = []
     if omitted.any():
-        notes.append(f"Omitted as constant or collinear with earlier terms: {listing(_named(model, omitted), 12)}.")
+        others = "the absorbed effects and earlier terms" if model.absorbed else "earlier terms"
+        notes.append(f"Omitted as constant or collinear with {others}: {listing(_named(model, omitted), 12)}.")
     if unbounded.any():
-        rows = first_pass.counts.left_out.get(PERFECTLY_PREDICTED, 0)
         note = (
             f"Unbounded, so given no estimate: {listing(_named(model, unbounded), 12)}. The rows that they single out "
             "are all censored on one side, or all selected alike."

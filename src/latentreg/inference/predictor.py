@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from latentreg.arrays import Array, PerRow
+from latentreg.arrays import Array, DenseOrSparse, PerRow
 from latentreg.errors import DataError
 from latentreg.fitting.estimate import BlindSpots
 from latentreg.fitting.model import Model
@@ -54,6 +54,17 @@ class Encoded(NamedTuple):
     limits: RowLimits
     undetermined: Table | None = None  # rows left out although they had every value
     at_limit: AtLimit | None = None  # rows whose prediction needs no predictor
+    deviations: Array | None = None  # (draws, rows): of the absorbed effects, from the mean that the predictor holds
+
+    def over_draws(self, function: Callable[[Predictors], PerRow]) -> Callable[[Predictors], PerRow]:
+        """The function's mean over any draws of the absorbed effects."""
+        if (deviations := self.deviations) is None:
+            return function
+
+        def mean(predictors: Predictors) -> PerRow:
+            return sum(function({**predictors, MEAN: predictors[MEAN] + own}) for own in deviations) / len(deviations)
+
+        return mean
 
 
 @dataclass(frozen=True)
@@ -70,6 +81,7 @@ class Predictor:
     scalar_steps: dict[str, float] = field(default_factory=dict)  # for the scalar parameters that have a variance
     deciding: str | None = None  # the equation that holds some rows at their limit, if that settles the prediction
     keeps_blind: bool = False  # rows in a blind spot are encoded too, because their slopes are still determined
+    deviations: Array | None = None  # (levels, draws): of the absorbed effects, from those that the model holds
 
     @classmethod
     def of(
@@ -86,10 +98,14 @@ class Predictor:
 
     @property
     def columns(self) -> list[str]:
-        designs = self.model.encoder.designs
-        return list(
-            dict.fromkeys([*(v for name in self.equations for v in designs[name].variables), *self.limits.columns])
-        )
+        variables = (v for name in self.equations for v in self.model.encoder.designs[name].variables)
+        return list(dict.fromkeys([*variables, *self.model.encoder.ids, *self.limits.columns]))
+
+    @property
+    def gradient_size(self) -> int:
+        """A gradient has an entry for each parameter, and then one for each absorbed level."""
+        absorbed = self.model.encoder.absorbed
+        return self.model.layout.size + (0 if absorbed is None else sum(absorbed.counts))
 
     def encode(self, table: Table, factors: Mapping[str, Any] | None = None) -> Encoded:
         """`factors` sets derived factors, such as I(age > 65), to one value in every row."""
@@ -107,7 +123,13 @@ class Predictor:
     ) -> tuple[Table, dict[str, Values]]:
         """The rows that these equations can use, and their factors' values there."""
         designs: dict[str, Design] = {name: self.model.encoder.designs[name] for name in equations}
-        table = table.without(table.missing(v for design in designs.values() for v in design.required))
+        table = table.without(table.missing(self.model.encoder.required(equations)))
+        if (
+            self.lenient
+            and (absorbed := self.model.encoder.absorbed) is not None
+            and (new := absorbed.unknown(table)).any()
+        ):
+            table = table.without(new)
         try:
             values = {name: design.values(table) for name, design in designs.items()}
         except DataError:
@@ -123,7 +145,7 @@ class Predictor:
     def _split_at_limit(self, equation: str, table: Table, factors: Mapping[str, Any]) -> tuple[Table, AtLimit | None]:
         encoder = self.model.encoder
         table, values = self._values([equation], table, factors)
-        sides = encoder.separations[equation].sides(encoder.designs[equation].assemble(values[equation], len(table)))
+        sides = encoder.separations[equation].sides(self._design(equation, table, values[equation]))
         limits = self.limits.values(table)
         if equation == INDEX:  # a row that never passes records the hurdle or, in a selection model, 0
             observed = np.where(sides < 0, next(iter(limits.values()), 0.0), np.nan)
@@ -132,13 +154,24 @@ class Predictor:
         stays = np.isfinite(observed)
         return (table.without(stays), AtLimit(table.without(~stays), observed[stays])) if stays.any() else (table, None)
 
-    def assemble(self, table: Table, values: dict[str, Values]) -> Encoded:
+    def _design(self, equation: str, table: Table, values: Values, levels: DenseOrSparse = None) -> Matrix:
+        design, absorbed = (
+            self.model.encoder.designs[equation].assemble(values, len(table)),
+            self.model.encoder.absorbed,
+        )
+        if absorbed is not None and equation == MEAN:
+            absorbed.add_effects(design, absorbed.dummies(table) if levels is None else levels)
+        return design
+
+    def assemble(self, table: Table, values: dict[str, Values], levels: DenseOrSparse = None) -> Encoded:
+        """`levels` stands in for the rows' dummies of absorbed levels, as their shares do at the means."""
         encoder = self.model.encoder
-        designs = {name: encoder.designs[name].assemble(values[name], len(table)) for name in self.equations}
+        designs = {name: self._design(name, table, values[name], levels) for name in self.equations}
         if INDEX in designs and INDEX in encoder.separations:
             designs[INDEX].certainty = CERTAIN * np.maximum(encoder.separations[INDEX].sides(designs[INDEX]), 0)
         predictors = self.model.layout.predictors(self.theta, designs)
-        return Encoded(table, values, designs, predictors, self.limits.values(table))
+        deviations = None if self.deviations is None else (designs[MEAN].absorbed @ self.deviations).T.copy()
+        return Encoded(table, values, designs, predictors, self.limits.values(table), deviations=deviations)
 
     def given_row(self, encoded: Encoded) -> Predictors:
         return self.model.given_row(encoded.predictors, self.model.encoder.regressor_values(encoded.table))

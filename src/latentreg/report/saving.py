@@ -25,6 +25,7 @@ from latentreg.formula.parsing import Factor
 from latentreg.inference.fitted import Fitted
 from latentreg.inference.wald import TestResult
 from latentreg.io.output import FilePath, write_text
+from latentreg.report.saved_effects import loaded_effects, saved_effects
 from latentreg.sample.first_pass import Counts
 from latentreg.sample.limits import Closeness, Limits
 from latentreg.solve.separation import Separation
@@ -33,11 +34,15 @@ from latentreg.variance.identification import Identification, Statistic
 from latentreg.variance.reduced_form import ReducedForm
 
 FORMAT, VERSION = "latentreg model", 2
+LONGEST_LIST = 5_000  # a longer array, as absorbed effects make, is saved as bytes
 Loaded = TypeVar("Loaded")
 
 
 def encoded(value: Any) -> Any:
     """Strict JSON, with tags for what it lacks: infinities, arrays, and keys that are not text."""
+    if isinstance(value, np.ndarray) and value.size > LONGEST_LIST and value.dtype.kind in "fib":
+        stored = value.astype(value.dtype.newbyteorder("<"))
+        return {"$bytes": [stored.dtype.str, list(value.shape), base64.b64encode(stored.tobytes()).decode()]}
     if isinstance(value, np.ndarray) and value.ndim:
         return {"$array": encoded(value.tolist())}
     if isinstance(value, np.generic | np.ndarray):
@@ -53,12 +58,17 @@ def encoded(value: Any) -> Any:
     return value if value is None or isinstance(value, int | float | str) else str(value)
 
 
+def _from_bytes(saved: list[Any]) -> Array:
+    kind, shape, text = saved
+    return np.frombuffer(bytearray(base64.b64decode(text)), kind).reshape(shape)
+
+
 def _decoded(value: Any) -> Any:
     if isinstance(value, list):
         return [_decoded(item) for item in value]
     if not isinstance(value, dict):
         return value
-    for tag, convert in (("$array", np.array), ("$float", float), ("$items", dict)):
+    for tag, convert in (("$array", np.array), ("$bytes", _from_bytes), ("$float", float), ("$items", dict)):
         if tag in value:
             return convert(_decoded(value[tag]))
     return {key: _decoded(item) for key, item in value.items()}
@@ -178,6 +188,7 @@ def content_of(fitted: Fitted, tests: Sequence[TestResult]) -> dict[str, Any]:
             "identification": result.identification and asdict(result.identification),
             "limits": [result.limits.left, result.limits.right],
         },
+        "absorbed": saved_effects(fitted),
         "tests": [asdict(test) for test in tests],
     }
     content = encoded(content)
@@ -229,10 +240,11 @@ def rebuild(content: dict[str, Any]) -> tuple[Fitted, list[TestResult]]:
     rule = replace(encoder.rule, outcomes=outcomes, closeness=closeness, marked=tuple(outcome["marked"]))
     designs = {name: _learned(design, content["designs"][name]) for name, design in encoder.designs.items()}
     separations = {name: Separation(direction) for name, direction in content["separations"].items()}
-    model = replace(
-        model,
-        encoder=replace(encoder, rule=rule, designs=designs, separations=separations, outcome_origin=outcome["origin"]),
+    absorbed, of_absorbed = (
+        (None, None) if encoder.absorbed is None else loaded_effects(encoder.absorbed, content["absorbed"])
     )
+    encoder = replace(encoder, rule=rule, designs=designs, separations=separations, absorbed=absorbed)
+    model = replace(model, encoder=replace(encoder, outcome_origin=outcome["origin"]))
     saved, size = content["estimate"], model.layout.size
     if any(saved[name].shape != (size,) for name in ("theta", "maximum", "free", "omitted", "unbounded")):
         raise ValueError("the estimates do not match the formula")
@@ -243,6 +255,7 @@ def rebuild(content: dict[str, Any]) -> tuple[Fitted, list[TestResult]]:
         counts=Counts(**saved["counts"]),
         identification=_loaded_identification(saved["identification"]),
         limits=Limits.of(*saved["limits"]),
+        absorbed=of_absorbed,
         **{name: saved[name] for name in _PLAIN_FIELDS},
     )
     return Fitted(request, model, result, None), [TestResult(**test) for test in content["tests"]]

@@ -3,16 +3,16 @@
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from latentreg.arrays import Array
+from latentreg.arrays import Array, DenseOrSparse
 from latentreg.errors import DataError
 from latentreg.formula.expression import Expression
 from latentreg.formula.factors import Categories
-from latentreg.solve.absorbed.levels import numbered
+from latentreg.solve.absorbed.levels import dummies, numbered
+from latentreg.solve.matrix import Matrix
 from latentreg.tables.columns import Column, Labels, plain
 from latentreg.tables.dates import date_label
 from latentreg.tables.table import Table
@@ -102,46 +102,33 @@ class AbsorbedFactor:
         )
 
 
-class Effects(NamedTuple):
-    """Each array has an entry for every level, one factor after another. A row's value is the sum over its levels."""
-
-    values: Array
-    drift: Array  # where a row's is not 0, the likelihood sends its mean to infinity on that side
-    blind: Array  # where a row's is not 0, no chain of fitted rows links its levels, and its mean is not determined
-    is_fitted: Array  # the level has rows in the likelihood
-
-
 @dataclass(frozen=True)
 class Absorbed:
     """The factors of a formula, with their effects once they are fitted."""
 
     factors: tuple[AbsorbedFactor, ...]
-    effects: Effects | None = None
+    effects: Array | None = None  # of every level, one factor after another
 
     @property
     def columns(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(name for factor in self.factors for name in factor.columns))
 
-    @cached_property
-    def places(self) -> list[slice]:
-        """Where each factor's levels stand among all."""
-        ends = np.cumsum([factor.count for factor in self.factors]).tolist()
-        return [slice(end - factor.count, end) for factor, end in zip(self.factors, ends, strict=True)]
-
     @property
-    def unfitted(self) -> "Absorbed":
-        return Absorbed(tuple(AbsorbedFactor(factor.columns) for factor in self.factors))
+    def counts(self) -> tuple[int, ...]:
+        return tuple(factor.count for factor in self.factors)
 
     def unknown(self, table: Table) -> Array:
         """A mask of the rows with a level that the fit never saw."""
         return np.asarray(np.logical_or.reduce([factor.lookup(table) < 0 for factor in self.factors]))
 
-    def positions(self, table: Table) -> Array:
-        """Where the rows' levels stand among all: (factors, rows)."""
-        found = np.empty((len(self.factors), len(table)), dtype=np.intp)
-        for factor, place, own in zip(self.factors, self.places, found, strict=True):
-            levels = factor.lookup(table)
+    def dummies(self, table: Table) -> DenseOrSparse:
+        codes = [factor.lookup(table) for factor in self.factors]
+        for factor, levels in zip(self.factors, codes, strict=True):
             if len(levels) and levels.min() < 0:
                 factor.refuse_unknown(table, levels < 0)
-            np.add(levels, place.start, out=own)
-        return found
+        return dummies(codes, self.counts)
+
+    def add_effects(self, design: Matrix, of_rows: DenseOrSparse) -> None:
+        """Give the outcome's design its rows' dummies, and add their effects to its offset."""
+        design.absorbed, effects = of_rows, of_rows @ self.effects
+        design.offset = effects if design.offset is None else design.offset + effects

@@ -1,8 +1,9 @@
 """From a block of the table to encoded rows. This is the one place that decides which rows are used."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import chain
 
 import numpy as np
 
@@ -41,14 +42,20 @@ class Encoder:
     @cached_property
     def columns(self) -> tuple[str, ...]:
         of_designs = [name for design in self.designs.values() for name in design.variables]
-        return tuple(dict.fromkeys((*self.rule.columns, *of_designs, *self.sampling.columns)))
+        return tuple(dict.fromkeys((*self.rule.columns, *of_designs, *self.ids, *self.sampling.columns)))
+
+    @property
+    def ids(self) -> tuple[str, ...]:
+        """The columns of the absorbed factors."""
+        return () if self.absorbed is None else self.absorbed.columns
 
     @property
     def row_width(self) -> int:
         return sum(design.row_width for design in self.designs.values()) + 1
 
-    def _required(self, equations: tuple[str, ...]) -> Iterator[str]:
-        return (name for equation in equations for name in self.designs[equation].required)
+    def required(self, equations: Iterable[str]) -> Iterator[str]:
+        """The columns in which a row needs a value, to use these equations."""
+        return chain(self.ids, *(self.designs[equation].required for equation in equations))
 
     def choose(self, table: Table) -> Batch:
         """The usable rows with what was recorded for them, but not yet their designs."""
@@ -59,7 +66,7 @@ class Encoder:
             inside = flags(table, self.sampling.subset)
             table = table.without(_counted({OUTSIDE_SUBSET: inside == 0, MISSING: inside != inside}, left_out))
         weights = self.sampling.read_weights(table)
-        unusable = {MISSING: table.missing(self._required(always))}
+        unusable = {MISSING: table.missing(self.required(always))}
         if weights is not None:
             unusable |= {MISSING_WEIGHT: np.isnan(weights), ZERO_WEIGHT: weights == 0}
         if (gone := _counted(unusable, left_out)) is not None:
@@ -67,7 +74,7 @@ class Encoder:
         record = self.rule.record(table)
         piece = Piece(table, Rows(len(table), {}, record.outcome, weights), everything)
         piece = piece.without(_counted(record.left_out, left_out))
-        if self.unconditional is not None and (gaps := piece.table.missing(self._required(everything))) is not None:
+        if self.unconditional is not None and (gaps := piece.table.missing(self.required(everything))) is not None:
             piece = piece.without(_counted({MISSING: gaps & (piece.rows.recorded.passed > 0)}, left_out))
         piece.rows.keys = self.sampling.read_keys(piece.table)
         pieces = (
@@ -80,6 +87,8 @@ class Encoder:
         for part, rows, equations in batch.pieces:
             rows.designs = {name: self.designs[name].encode(part) for name in equations}
             rows.recorded.regressors = self.regressor_values(part)
+            if self.absorbed is not None and self.absorbed.effects is not None:
+                self.absorbed.add_effects(rows.designs["outcome"], self.absorbed.dummies(part))
         if self.separations:
             separated = [self._separate(piece, batch.left_out) for piece in batch.pieces]
             batch.pieces = [piece for piece in separated if piece.rows.count]
@@ -119,7 +128,8 @@ class Encoder:
         if self.separations or any(design.origin is not None for design in self.designs.values()):
             # A model that was fitted before starts afresh, since its separations refer to its old origins.
             designs = {name: replace(design, origin=None, basis=None) for name, design in self.designs.items()}
-            encoder = replace(encoder, designs=designs, separations={})
+            absorbed = self.absorbed and replace(self.absorbed, effects=None)
+            encoder = replace(encoder, designs=designs, separations={}, absorbed=absorbed)
         schema = source.schema
         if any(
             not e.is_name or schema.is_labels(e.text) for d in self.designs.values() for e in d.expressions.values()

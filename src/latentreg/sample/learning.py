@@ -180,17 +180,22 @@ def _levels(designs: dict[str, _LearningDesign], batch: Batch) -> dict[str, dict
     return seen
 
 
+def machine_memory() -> int:
+    """In bytes. Windows does not say, and is taken to have 16 GiB."""
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 2**34
+
+
 def refuse_oversized(designs: dict[str, Design]) -> None:
     """The covariance matrix is dense, and a fit holds up to five matrices of its size."""
     width = sum(design.width for design in designs.values())
     if width < 2_000:
         return
-    needed = 5 * 8 * width**2
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 2**34
+    needed, memory = 5 * 8 * width**2, machine_memory()
     if needed > memory:
         widest = max((p for design in designs.values() for p in design.products), key=lambda p: p.width)
         raise DataError(
             f"The design has {width:,} columns, {widest.width:,} of them from "
             f"{':'.join(name for name, _ in widest.factors)}. It would need {needed / 1e9:,.0f} GB of memory, and this "
-            f"machine has {memory / 1e9:,.0f} GB. Use fewer levels, random_intercept=, or lr.by_group."
+            f"machine has {memory / 1e9:,.0f} GB. Absorb the factor by writing it after a bar, as in "
+            '"y ~ x | worker", or use random_intercept= or lr.by_group.'
         )

@@ -60,6 +60,7 @@ class Matrix:
     offset: Array | None = None  # added to the linear predictor
     certainty: Array | None = None  # so is this, which is huge in the rows that the equation predicts perfectly
     storage: Array | None = None  # `dense` with one spare column, so that `with_column` copies nothing
+    absorbed: DenseOrSparse = None  # the sparse dummies of absorbed levels, whose fitted effects are in the offset
 
     def __len__(self) -> int:
         return int(self.dense.shape[1])
@@ -69,8 +70,11 @@ class Matrix:
         return np.arange(self.width) if self.positions is None else self.positions
 
     def dot(self, coefficients: Array) -> Array:
-        """X b."""
-        product: Array = np.dot(coefficients if self.positions is None else coefficients[self.positions], self.dense)
+        """X b. A direction among the coefficients may go on, past `width`, with one among the absorbed effects."""
+        own = coefficients[: self.width] if self.positions is None else coefficients[self.positions]
+        product: Array = np.dot(own, self.dense)
+        if self.absorbed is not None and len(coefficients) > self.width:
+            product += self.absorbed @ coefficients[self.width :]
         for factor in self.indicators:
             term = np.concatenate(([0.0], coefficients[factor.columns])).take(factor.codes)
             product += term if factor.values is None else term * factor.values
@@ -175,9 +179,11 @@ class Matrix:
     def take(self, rows: Array) -> "Matrix":
         indicators = tuple(factor.take(rows) for factor in self.indicators)
         offset, certainty = (None if shift is None else shift[rows] for shift in (self.offset, self.certainty))
-        return Matrix(
-            self.dense.take(rows, axis=1, mode="clip"), self.width, self.positions, indicators, offset, certainty
+        dense, absorbed = (
+            self.dense.take(rows, axis=1, mode="clip"),
+            None if self.absorbed is None else self.absorbed[rows],
         )
+        return Matrix(dense, self.width, self.positions, indicators, offset, certainty, absorbed=absorbed)
 
     def with_column(self, column: PerRow, origin: float = 0.0) -> "Matrix":
         """[X, column - offset - origin]. It may share memory with an earlier result of this method."""

@@ -29,6 +29,7 @@ from latentreg.variance.repair import nearest_covariance
 from latentreg.variance.sandwich import Census, Meat
 
 OBSERVED_INFORMATION = "observed information"
+REPAIRED = "The multiway covariance had negative eigenvalues, which were set to zero."
 LARGEST_SYMMETRISED = 2_000  # beyond this, removing the last digit's asymmetry costs too much memory
 
 
@@ -152,20 +153,14 @@ class _Job:
     def from_scores(self) -> Uncertainty:
         sampling, census, bread = self._sampling, self._census(), self._bread()
         meats = self._meats(census)
-        unseen, notes = self._unseen(meats), []
+        unseen, repaired = self._unseen(meats), False
         if sampling.units:
             matrix, corrections, repaired = self._between_clusters(bread, meats, unseen)
-            if repaired:
-                notes.append("The multiway covariance had negative eigenvalues, which were set to zero.")
-            sizes = zip(sampling.units, meats, strict=False)
-            description = "clustered by " + " and ".join(f"{name} ({meat.units:,})" for name, meat in sizes)
         else:
-            (matrix, corrections), description = self._between_rows(bread, meats[0]), "robust"
-        if sampling.strata:
-            description += f", within strata of {sampling.strata}"
+            matrix, corrections = self._between_rows(bread, meats[0])
         df = min(meat.df for meat in meats) if sampling.units or sampling.strata else np.inf
-        found = self._result(matrix, description, corrections, df, unseen)
-        return replace(found, influence=Influence(census, bread), notes=notes)
+        found = self._result(matrix, sandwich_description(sampling, meats), corrections, df, unseen)
+        return replace(found, influence=Influence(census, bread), notes=[REPAIRED] if repaired else [])
 
     def _between_rows(self, bread: Solver, meat: Meat) -> tuple[Array, list[str]]:
         if not self.rows.corrected or self._sampling.strata:
@@ -205,7 +200,7 @@ class _Job:
         if len(meats) > 1:
             # With few clusters the difference can come out near zero by chance. It stays above half of their own part.
             floor = pieces[few[0]] / 2 if few else 0.0
-            matrix, repaired = _repaired(self.model, matrix - floor, self.solution.free)
+            matrix, repaired = repaired_covariance(self.model, matrix - floor, self.solution.free)
             matrix, repaired = matrix + floor, repaired and not few
         if self.rows.corrected and not few:
             # A fixed effect inside a cluster takes nothing from the cluster's total score, so it is not counted.
@@ -234,7 +229,13 @@ class _Job:
         return replace(found, influence=influence, notes=refits.notes, failed_replicates=refits.failures)
 
 
-def _repaired(model: Model, matrix: Array, free: Array) -> tuple[Array, bool]:
+def sandwich_description(sampling: Sampling, meats: list[Meat]) -> str:
+    sizes = [f"{name} ({meat.units:,})" for name, meat in zip(sampling.units, meats, strict=False)]
+    description = "clustered by " + " and ".join(sizes) if sizes else "robust"
+    return f"{description}, within strata of {sampling.strata}" if sampling.strata else description
+
+
+def repaired_covariance(model: Model, matrix: Array, free: Array) -> tuple[Array, bool]:
     """Repair the covariance of the reported coefficients, so that the columns' origins play no part."""
     main = np.ones(len(free), dtype=bool)
     for name, design in model.encoder.designs.items():

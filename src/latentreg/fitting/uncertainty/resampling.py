@@ -129,9 +129,20 @@ def from_refits(
             raise EstimationError("A parameter is infinite.")
         return np.asarray(theta - solution.theta[solution.free])
 
+    return resampled(refit, model.encoder.sampling, batches, choice, census)
+
+
+def resampled(
+    refit: Callable[[Reweighting], Array],
+    sampling: Sampling,
+    batches: Blocks[Batch],
+    choice: VarianceChoice,
+    census: Census,
+) -> Refits:
+    """`refit` gives the free parameters' deviations from their estimates, under other weights."""
     if choice.kind == "bootstrap":
-        return _from_bootstrap(refit, model.encoder.sampling, batches, choice, census)
-    return _from_replicates(refit, model.encoder.sampling.replicates, batches, choice)
+        return _from_bootstrap(refit, sampling, batches, choice, census)
+    return _from_replicates(refit, sampling.replicates, batches, choice)
 
 
 def _from_replicates(

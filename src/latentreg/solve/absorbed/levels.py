@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import combinations
+from itertools import accumulate, combinations
 from typing import TypeVar
 
 import numpy as np
@@ -31,6 +31,20 @@ def numbered(values: Array) -> tuple[Array, Array]:
         occurs = np.bincount(shifted) > 0
         return (np.cumsum(occurs) - 1).take(shifted), np.flatnonzero(occurs) + least
     return pd.factorize(values, sort=True)
+
+
+def places_of(counts: Sequence[int]) -> list[slice]:
+    """Where each factor's levels stand among all."""
+    return [slice(end - count, end) for count, end in zip(counts, accumulate(counts), strict=True)]
+
+
+def dummies(codes: Sequence[Array], counts: Sequence[int]) -> DenseOrSparse:
+    """D, from each factor's level in each row."""
+    columns = np.empty((len(codes[0]), len(codes)), dtype=np.int32)
+    for own, place, column in zip(codes, places_of(counts), columns.T, strict=True):
+        np.add(own, place.start, out=column, casting="unsafe")
+    starts = np.arange(0, columns.size + 1, len(codes), dtype=np.int32)
+    return sparse.csr_array((np.ones(columns.size), columns.ravel(), starts), (len(columns), sum(counts)))
 
 
 @dataclass(frozen=True)
@@ -75,8 +89,7 @@ class Pattern:
 
     @cached_property
     def places(self) -> list[slice]:
-        ends = np.cumsum(self.counts).tolist()
-        return [slice(end - count, end) for count, end in zip(self.counts, ends, strict=True)]
+        return places_of(self.counts)
 
     @property
     def size(self) -> int:
@@ -100,10 +113,9 @@ class LevelGram:
     diagonal: Array
     cells: dict[Pair, Array]
 
-    def plus(self, other: "LevelGram", sign: float = 1.0) -> "LevelGram":
-        combine = np.add if sign > 0 else np.subtract
-        cells = {pair: combine(entries, other.cells[pair]) for pair, entries in self.cells.items()}
-        return LevelGram(self.pattern, combine(self.diagonal, other.diagonal), cells)
+    def plus(self, other: "LevelGram") -> "LevelGram":
+        cells = {pair: entries + other.cells[pair] for pair, entries in self.cells.items()}
+        return LevelGram(self.pattern, self.diagonal + other.diagonal, cells)
 
     @cached_property
     def tables(self) -> dict[Pair, DenseOrSparse]:
@@ -111,11 +123,17 @@ class LevelGram:
 
     def dot(self, effects: Array) -> Array:
         """For one vector of effects, or one in each column."""
-        product: Array = (self.diagonal * effects.T).T
+        return np.concatenate([self.dot_for(factor, effects) for factor in range(len(self.pattern.counts))])
+
+    def dot_for(self, factor: int, effects: Array) -> Array:
+        """One factor's part of that product."""
         places = self.pattern.places
+        product: Array = (self.diagonal[places[factor]] * effects[places[factor]].T).T
         for (one, other), table in self.tables.items():
-            product[places[one]] += table @ effects[places[other]]
-            product[places[other]] += table.T @ effects[places[one]]
+            if factor == one:
+                product += table @ effects[places[other]]
+            elif factor == other:
+                product += table.T @ effects[places[one]]
         return product
 
 
@@ -146,11 +164,7 @@ class Levels:
 
     @cached_property
     def _dummies(self) -> DenseOrSparse:
-        columns = np.empty((len(self), len(self.codes)), dtype=np.int32)
-        for codes, place, column in zip(self.codes, self.pattern.places, columns.T, strict=True):
-            np.add(codes, place.start, out=column, casting="unsafe")
-        starts = np.arange(0, columns.size + 1, len(self.codes), dtype=np.int32)
-        return sparse.csr_array((np.ones(columns.size), columns.ravel(), starts), (len(self), self.pattern.size))
+        return dummies(self.codes, self.pattern.counts)
 
     def spread(self, effects: Array) -> Array:
         """D a: the sum of each row's effects. Each column of a matrix is one a."""

@@ -1,0 +1,1 @@
+"""The steps of a fit with absorbed effects: see `steps.py`."""

@@ -1,0 +1,122 @@
+"""All usable rows in one piece, with their levels."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from latentreg.arrays import Array
+from latentreg.errors import DataError
+from latentreg.fitting.model import Model
+from latentreg.likelihoods.location_scale import MEAN
+from latentreg.likelihoods.outcome import taken
+from latentreg.sample.absorbed import Absorbed
+from latentreg.sample.batch import Batch, Piece
+from latentreg.sample.learning import machine_memory
+from latentreg.solve.absorbed.levels import Levels, each
+from latentreg.solve.absorbed.objectives import CHUNK_ROWS, AbsorbedRows
+from latentreg.solve.blocks import Blocks
+from latentreg.solve.matrix import Matrix
+from latentreg.solve.objective import Rows
+from latentreg.tables.table import Table
+
+COPIES_OF_DESIGN = 4  # about so many are held at once
+
+
+@dataclass(frozen=True)
+class AbsorbedSample:
+    model: Model  # whose absorbed factors have the levels of these rows
+    table: Table
+    rows: Rows  # without designs
+    columns: dict[str, Array]  # each equation's design, as (rows, columns)
+    offset: Array | None
+    levels: Levels
+
+    @classmethod
+    def of(cls, model: Model, source: Table, batches: Blocks[Batch]) -> "AbsorbedSample":
+        pieces = [piece for batch in batches.collect() for piece in batch.pieces]
+        rows = Rows.concatenate([replace(piece.rows, designs={}) for piece in pieces])
+        _refuse_wide_designs(model, rows.count)
+        table = source
+        if rows.count < len(source):
+            everything = np.arange(len(source))
+            table = source.take(np.concatenate([everything[source.places_of(piece.table)] for piece in pieces]))
+        assert model.encoder.absorbed is not None
+        learned = each(lambda factor: factor.learn(table), model.encoder.absorbed.factors, rows.count)
+        absorbed = Absorbed(tuple(factor for factor, _ in learned))
+        levels = Levels.of([codes for _, codes in learned], absorbed.counts)
+        offsets = [piece.rows.designs[MEAN].offset for piece in pieces]
+        return cls(
+            replace(model, encoder=replace(model.encoder, absorbed=absorbed)),
+            table,
+            rows,
+            {name: _by_row(name, pieces) for name in model.encoder.designs},
+            None if offsets[0] is None else np.concatenate(offsets),
+            levels,
+        )
+
+    def take(self, rows: Array) -> "AbsorbedSample":
+        columns = {name: own.take(rows, axis=0) for name, own in self.columns.items()}
+        return AbsorbedSample(
+            self.model,
+            self.table.take(rows),
+            self.rows.take(rows),
+            columns,
+            taken(self.offset, rows),
+            self.levels.take(rows),
+        )
+
+    def movement(self, direction: Array) -> Array:
+        """Of each row's mean, along a direction of the slopes and then the effects."""
+        slopes, effects = np.split(direction, [self.columns[MEAN].shape[1]])
+        return np.asarray(self.columns[MEAN] @ slopes + self.levels.spread(effects))
+
+    @cached_property
+    def weights(self) -> Array:
+        return np.ones(self.rows.count) if self.rows.weights is None else self.rows.weights
+
+    @cached_property
+    def copies(self) -> Array:
+        """How many observations each row stands for."""
+        return self.weights if self.model.encoder.sampling.frequency else np.ones(self.rows.count)
+
+    @cached_property
+    def sides(self) -> Array:
+        return np.broadcast_to(self.rows.recorded.side, self.rows.count)
+
+    @cached_property
+    def target(self) -> Array:
+        """The recorded points, less the offset and a middling value."""
+        point = self.rows.recorded.point - self.model.encoder.outcome_origin
+        return point if self.offset is None else point - self.offset
+
+    def likelihood(self, weights: Array) -> AbsorbedRows:
+        """That of the rows which have weight."""
+        designs = {name: Matrix(columns.T, columns.shape[1]) for name, columns in self.columns.items()}
+        designs[MEAN].offset = self.offset
+        used, outcomes = np.flatnonzero(weights), Rows(self.rows.count, {}, self.rows.recorded).numbered()
+        chunks = (used[start : start + CHUNK_ROWS] for start in range(0, len(used), CHUNK_ROWS))
+        parts = [part for chunk in chunks for part in self.model.parts(outcomes.take(chunk))]
+        return AbsorbedRows(self.model.layout, MEAN, designs, self.levels, weights, parts)
+
+
+def _by_row(equation: str, pieces: list[Piece]) -> Array:
+    """Levels gather and sum whole rows, which is far quicker where each row is contiguous."""
+    designs = [piece.rows.designs[equation] for piece in pieces]
+    ends = np.cumsum([len(design) for design in designs])
+    columns = np.empty((ends[-1], designs[0].width))
+
+    def fill(at: int) -> None:
+        columns[ends[at] - len(designs[at]) : ends[at]] = designs[at].to_array()
+
+    each(fill, range(len(designs)), len(columns))
+    return columns
+
+
+def _refuse_wide_designs(model: Model, rows: int) -> None:
+    width, memory = model.layout.size, machine_memory()
+    if (needed := COPIES_OF_DESIGN * 8 * rows * width) > memory:
+        raise DataError(
+            f"Beside absorbed effects, {width:,} columns of {rows:,} rows would need {needed / 1e9:,.0f} GB of memory, "
+            f"and this machine has {memory / 1e9:,.0f} GB. Write each factor with many levels after the bar."
+        )

@@ -1,0 +1,128 @@
+"""How few rows the levels have, and how much bias that can leave in the maximum likelihood estimates.
+
+An effect that is fitted from a few rows is noisy, and more levels do not average the consequences away. In least
+squares they are only that sigma is too small. The slopes suffer too where a row's information depends on its effect,
+as it does at a limit. The bounds below were chosen by simulation: see the manual.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from latentreg.arrays import Array
+from latentreg.fitting.absorbed.profiled import Profiled
+from latentreg.likelihoods.location_scale import MEAN, SCALE
+from latentreg.solve.absorbed.graph import Connections
+
+COARSENESS_POWER = 6  # brackets bias the slopes only once they lose half of the information, and then quickly
+_LEVELS = (np.arange(200) + 0.5) / 200  # of the quantiles over which a law's information is averaged
+
+
+@dataclass(frozen=True)
+class Shortness:
+    rows: Profiled
+    connections: Connections  # of the rows that have weight
+
+    @classmethod
+    def of(cls, rows: Profiled) -> "Shortness":
+        return cls(rows, Connections.of(rows.found.within.products.gram))
+
+    @cached_property
+    def free_effects(self) -> list[int]:
+        return self.connections.free_effects()
+
+    @cached_property
+    def shares(self) -> list[float]:
+        """Of each factor's fitted levels, those that the wider factors do not make redundant."""
+        is_fitted = self.rows.found.within.products.gram.diagonal > 0
+        places = self.rows.sample.levels.pattern.places
+        return [
+            free / np.count_nonzero(is_fitted[place]) for free, place in zip(self.free_effects, places, strict=True)
+        ]
+
+    def _leverages(self, factors: list[int]) -> Array:
+        rows, places = self.rows, self.rows.sample.levels.pattern.places
+        inverse = np.zeros(len(rows.level_curvatures))
+        for factor in factors:
+            inverse[places[factor]] = self.shares[factor] / rows.level_curvatures[places[factor]]
+        return np.asarray(rows.sample.levels.spread(inverse) * rows.curvatures / rows.sample.copies)
+
+    @cached_property
+    def leverages(self) -> Array:
+        """Roughly each observation's pull on its own fitted mean, through the effects. They sum to the free effects."""
+        return self._leverages(list(range(len(self.shares))))
+
+    @cached_property
+    def widest_leverages(self) -> Array:
+        return self.leverages if len(self.shares) == 1 else self._leverages([self.rows.sample.levels.pattern.widest])
+
+    @cached_property
+    def closed_weights(self) -> Array:
+        """Those of the rows that show the error's size: the exact and the bracketed ones or, failing those, all."""
+        closed = self.rows.weights * (self.rows.sample.sides == 0)
+        return closed if closed.any() else self.rows.weights
+
+    @cached_property
+    def closed_count(self) -> float:
+        return float(self.rows.sample.copies @ (self.closed_weights != 0))
+
+    @cached_property
+    def leverage(self) -> float:
+        """k / n, for the effects alone."""
+        return float(self.closed_weights @ self.leverages / self.closed_weights.sum())
+
+    @property
+    def fitted(self) -> float:
+        """The k of n - k."""
+        return self.leverage * self.closed_count + int(self.rows.found.free[self.rows.slopes].sum())
+
+    @property
+    def df(self) -> float:
+        return max(self.closed_count - self.fitted, 1.0)
+
+    @property
+    def inflation(self) -> float:
+        """n / (n - k)."""
+        return (self.df + self.fitted) / self.df
+
+    @cached_property
+    def _informations(self) -> Array:
+        """Each row's, as a share of that of an exact row which nothing truncates."""
+        rows, model, recorded = self.rows, self.rows.sample.model, self.rows.sample.rows.recorded
+        sigmas = np.exp(rows.predictors[SCALE])
+        law = model.family_at(rows.predictors).law_at(np.mean(sigmas))
+        of_exact = -np.mean(law.density_slopes(law.quantile(np.log(_LEVELS), np.log1p(-_LEVELS)))[1])
+        shares = np.clip(rows.terms.second[MEAN, MEAN] * (sigmas**2 / -of_exact), 0, 1)
+        return shares if recorded.is_truncated else np.where((recorded.side != 0) | recorded.is_bracketed, shares, 1.0)
+
+    @cached_property
+    def _is_coarse(self) -> Array:
+        """The rows whose information is limited by brackets or, with no closed row at all, by thresholds."""
+        sample = self.rows.sample
+        return np.asarray(sample.rows.recorded.is_bracketed | ((self.closed_weights != 0) & (sample.sides != 0)))
+
+    @cached_property
+    def fineness(self) -> float:
+        """The closed rows' information, against that of exact ones: sigma^2 / (sigma^2 + width^2 / 12), roughly."""
+        return float(self.closed_weights @ np.where(self._is_coarse, self._informations, 1) / self.closed_weights.sum())
+
+    @property
+    def sigma_factor(self) -> float:
+        """Maximum likelihood shrinks the whole scatter by (n - k) / n, that which brackets add included."""
+        return float(np.sqrt(1 + (self.inflation - 1) / self.fineness))
+
+    def slope_bias(self, leverages: Array) -> float:
+        """A bound on the slopes' relative bias, from some of the leverage: the share of information that it loses."""
+        lost = np.where(self._is_coarse, 0, 1 - self._informations) * self.rows.weights
+        at_limits = leverages @ lost / (self.rows.weights @ self._informations)
+        return float(at_limits + self.leverage * (1 - self.fineness) ** COARSENESS_POWER / self.fineness)
+
+    @cached_property
+    def bias(self) -> float:
+        return self.slope_bias(self.leverages)
+
+    @property
+    def sigma_bias(self) -> float:
+        """A bound on the relative bias that `sigma_factor` leaves."""
+        return self.bias * min(2 * self.leverage, 1)

@@ -1,0 +1,146 @@
+"""Absorbed effects after a fit: their table, and what averages and imputed values need of them."""
+
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from latentreg.arrays import Array
+from latentreg.errors import DataError
+from latentreg.fitting.absorbed.estimate import AbsorbedEstimate, EffectInformation
+from latentreg.fitting.absorbed.posterior import Sampler
+from latentreg.fitting.absorbed.sample import AbsorbedSample
+from latentreg.inference.fitted import Fitted
+from latentreg.inference.predictor import Predictor
+from latentreg.likelihoods.location_scale import MEAN
+from latentreg.solve.absorbed.elimination import Elimination
+from latentreg.solve.absorbed.levels import places_of
+from latentreg.solve.absorbed.newton import FINE
+from latentreg.solve.blocks import single_threaded_blas
+from latentreg.solve.separation import MOVED, Separation
+from latentreg.tables.table import Table
+
+LEAST_CURVATURE = 0.05  # of the rows' mean: the other levels say at least this much of one that is wholly at a limit
+SOLVED_AT_ONCE = 32  # gradients
+
+
+def fixed_effects(fitted: Fitted) -> pd.DataFrame:
+    model, absorbed, found = fitted.model, fitted.model.encoder.absorbed, fitted.estimate.absorbed
+    if absorbed is None or absorbed.effects is None or found is None:
+        raise DataError('This fit absorbs no effects. Write their factors after a bar, as in "y ~ x | worker + firm".')
+    effects, places = absorbed.effects.copy(), places_of(absorbed.counts)
+    effects[places[np.argmax(absorbed.counts)]] += model.natural(fitted.estimate.theta)[0]
+    frames = [
+        pd.DataFrame({"factor": factor.name, "level": factor.labels, "estimate": effects[place]})[
+            found.is_fitted[place]
+        ]
+        for factor, place in zip(absorbed.factors, places, strict=True)
+    ]
+    if len({frame["level"].dtype for frame in frames}) > 1:  # or else whole numbers would become floats
+        frames = [frame.astype({"level": object}) for frame in frames]
+    return pd.concat(frames, ignore_index=True)
+
+
+def completed(fitted: Fitted, with_draws: bool = True) -> AbsorbedEstimate:
+    """The fit's absorbed effects with their information and draws, which its rows give when they are first needed."""
+    found = fitted.estimate.absorbed
+    assert found is not None
+    with_draws = with_draws or found.are_noisy
+    if found.information is not None and (found.draws is not None or not with_draws):
+        return found
+    source, encoder = fitted.source(), fitted.model.encoder
+    assert isinstance(source, Table)
+    assert encoder.absorbed is not None
+    unfitted = replace(encoder, absorbed=replace(encoder.absorbed, effects=None), separations={})
+    with np.errstate(all="ignore"), single_threaded_blas():
+        sample = AbsorbedSample.of(replace(fitted.model, encoder=unfitted), source, unfitted.batches(source))
+        if with_draws and found.draws is None:
+            found.draws = Sampler(
+                sample, fitted.estimate.theta, sample.copies * _stays(sample, found.slope_drift)
+            ).draws()
+        if found.information is None:
+            found.information = _information(fitted, sample, found)
+    return found
+
+
+def _stays(sample: AbsorbedSample, drift: Array | None) -> Array:
+    """1 in the rows that do not run off along a direction."""
+    return np.ones(sample.rows.count) if drift is None else 1.0 * (np.abs(sample.movement(drift)) <= MOVED)
+
+
+def _information(fitted: Fitted, sample: AbsorbedSample, found: AbsorbedEstimate) -> EffectInformation:
+    encoder = fitted.model.encoder
+    assert encoder.absorbed is not None
+    effects, drift = encoder.absorbed.effects, encoder.separations[MEAN].direction if encoder.separations else None
+    if found.are_noisy and found.draws is not None:
+        effects, drift = found.draws.mean(axis=1, dtype=float), found.slope_drift
+    weights = sample.weights * _stays(sample, drift) * (sample.copies.sum() / sample.weights.sum())
+    rows = sample.likelihood(weights)
+    terms = rows.derivatives(rows.predictors(fitted.estimate.theta, np.asarray(effects)))
+    if found.are_noisy:
+        curvatures = terms.second[MEAN, MEAN]
+        np.minimum(curvatures, LEAST_CURVATURE * np.average(curvatures, weights=weights), out=curvatures)
+    whole = rows.information(terms, concave=True)
+    return EffectInformation(whole.gram, whole.border)
+
+
+def for_averages(fitted: Fitted, predictor: Predictor) -> Predictor:
+    """A predictor whose averages are over the draws, if the fitted effects are too noisy for that."""
+    if fitted.estimate.absorbed is None or not fitted.estimate.absorbed.are_noisy:
+        return predictor
+    return over_draws(fitted, predictor)
+
+
+def over_draws(fitted: Fitted, predictor: Predictor) -> Predictor:
+    draws = completed(fitted).draws
+    assert draws is not None
+    mean = draws.mean(axis=1, dtype=float)
+    return replace(_with_effects(fitted, predictor, mean), deviations=draws - mean[:, None])
+
+
+def with_one_draw(fitted: Fitted, predictor: Predictor, random: np.random.Generator) -> Predictor:
+    """The effects follow the predictor's parameters, where those are a draw too."""
+    found = completed(fitted)
+    assert found.draws is not None
+    assert found.information is not None
+    effects = found.draws[:, random.integers(found.draws.shape[1])].astype(float)
+    free = fitted.estimate.free
+    if (change := predictor.theta[free] - fitted.estimate.theta[free]).any():
+        pull = found.information.border[:, free] @ change
+        effects -= Elimination(found.information.gram).solve(pull[:, None], FINE)[:, 0]
+    return _with_effects(fitted, predictor, effects)
+
+
+def _with_effects(fitted: Fitted, predictor: Predictor, effects: Array) -> Predictor:
+    """Drawn effects are finite in every level, so only an unbounded slope still sends rows to their limit."""
+    encoder, found = fitted.model.encoder, fitted.estimate.absorbed
+    assert encoder.absorbed is not None
+    assert found is not None
+    separations = {} if found.slope_drift is None else {MEAN: Separation(found.slope_drift)}
+    encoder = replace(encoder, absorbed=replace(encoder.absorbed, effects=effects), separations=separations)
+    spots = {name: replace(own, unbounded=found.slope_spot) for name, own in predictor.blind_spots.items()}
+    deciding = predictor.deciding if separations else None
+    return replace(predictor, model=replace(predictor.model, encoder=encoder), blind_spots=spots, deciding=deciding)
+
+
+def through_effects(fitted: Fitted, gradients: Array) -> tuple[Array, Array]:
+    """From gradients in the parameters and then the effects, one in each row, to what the delta method needs.
+
+    That is the gradients in the parameters when the effects follow them, and the variances that the effects add.
+    """
+    own, of_effects = np.split(gradients, [fitted.model.layout.size], axis=1)
+    own, variances = own.copy(), np.zeros(len(gradients))
+    moving = np.flatnonzero(of_effects.any(axis=1) & np.isfinite(of_effects).all(axis=1))
+    if not len(moving):
+        return own, variances
+    found = completed(fitted, with_draws=False)
+    assert found.information is not None
+    solver = Elimination(found.information.gram)
+    for chunk in np.array_split(moving, len(moving) // SOLVED_AT_ONCE + 1):
+        right = np.ascontiguousarray(of_effects[chunk].T)
+        solved = solver.solve(right, FINE)
+        own[chunk] -= solved.T @ found.information.border
+        variances[chunk] = np.einsum("ij,ij->j", right, solved)
+    if found.are_noisy and found.draws is not None:
+        variances *= 1 + 1 / found.draws.shape[1]
+    return own, variances

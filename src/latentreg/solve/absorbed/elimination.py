@@ -1,0 +1,191 @@
+"""Solving D'WD x = r.
+
+The widest factor's own block is diagonal, and is eliminated exactly. With B its cells against the other factors, and
+A their own block, that leaves S = A - B' diag^-1 B, which is built from cells and not from rows.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import combinations_with_replacement
+
+import numpy as np
+from scipy import sparse
+
+from latentreg.arrays import Array, DenseOrSparse
+from latentreg.solve.absorbed.conjugate_gradients import Operator, conjugate_gradients, graph_preconditioner
+from latentreg.solve.absorbed.levels import LevelGram, Pair, places_of
+from latentreg.solve.linalg import Cholesky, as_dense, is_dense
+
+RIDGE = 1e-11  # of the diagonal: S is singular, and this outweighs its rounding error
+DIRECT_LEVELS = 300  # so few are factorised as a dense matrix
+MOST_FILL = 30  # S is built if that takes no more products than this for each cell, and is otherwise only applied
+DENSE_SPEED = 10  # how many times as fast BLAS makes such products
+QUICK_ITERATIONS = 120  # a well connected graph needs under 100, with its diagonal as the preconditioner
+MOST_ITERATIONS = 5_000
+
+
+class NotSolved(Exception):
+    """The iterations ran out."""
+
+
+@dataclass
+class Experience:
+    """What one solve passes on to the next."""
+
+    is_poorly_connected: bool = False
+
+
+def _rows_scaled(table: DenseOrSparse, factors: Array) -> DenseOrSparse:
+    if is_dense(table):
+        return table * factors[:, None]
+    return sparse.csr_array(
+        (table.data * np.repeat(factors, np.diff(table.indptr)), table.indices, table.indptr), table.shape
+    )
+
+
+class Elimination:
+    """A level without weight gets 0. Where D'WD is singular, x is one of the solutions."""
+
+    def __init__(self, gram: LevelGram, experience: Experience | None = None) -> None:
+        pattern = gram.pattern
+        self._gram, self._experience = gram, experience or Experience()
+        self._widest, *self._others = pattern.by_width
+        own = gram.diagonal[pattern.places[self._widest]]
+        if not own.min() >= 0:
+            raise np.linalg.LinAlgError
+        self._inverse = np.divide(1, own, out=np.zeros(len(own)), where=own > 0)
+        self._links = {factor: gram.tables[self._widest, factor] for factor in self._others}
+        self._places = dict(zip(self._others, places_of([pattern.counts[f] for f in self._others]), strict=True))
+        diagonal = self._of_others(gram.diagonal)
+        self._ridge = np.where(diagonal > 0, RIDGE * diagonal, 1.0)
+        self._diagonal = diagonal + self._ridge
+
+    def _of_others(self, values: Array) -> Array:
+        return np.concatenate([values[:0], *(values[self._gram.pattern.places[factor]] for factor in self._others)])
+
+    def unexplained(self, right: Array, sizes: Array) -> Array:
+        """What the widest factor alone leaves of columns whose squares are `sizes`, and whose totals are `right`."""
+        own = right[self._gram.pattern.places[self._widest]]
+        return np.asarray(sizes - np.einsum("ij,ij,i->j", own, own, self._inverse))
+
+    def solve(self, right: Array, tolerance: float, start: Array | None = None, sizes: Array | None = None) -> Array:
+        """For each column of `right`, from a guess at the solution.
+
+        Errors are measured in the norm that D'WD defines, and their squares against `sizes` less the part that the
+        widest factor explains. By default, they are measured against the solution itself.
+        """
+        places, solution = self._gram.pattern.places, np.empty(right.shape)
+        own = right[places[self._widest]]
+        widest = np.multiply(own, self._inverse[:, None], out=solution[places[self._widest]])
+        if not self._others:
+            return solution
+        reduced = self._of_others(right) - self._toward_others(widest)
+        explained = np.einsum("ij,ij->j", own, widest)
+        if sizes is None:
+            sizes = explained + np.einsum("ij,ij,i->j", reduced, reduced, 1 / self._diagonal)
+        else:
+            sizes = np.maximum(sizes - explained, RIDGE * np.abs(sizes))
+        rest = np.zeros(reduced.shape) if start is None else self._of_others(start)
+        self._iterate(reduced, rest, tolerance**2 * sizes)
+        widest -= self._toward_widest(rest)
+        for factor, place in self._places.items():
+            solution[places[factor]] = rest[place]
+        return solution
+
+    def _iterate(self, right: Array, solution: Array, targets: Array) -> None:
+        matrix = self._times_built if self._is_worth_building else self._times_unbuilt
+        if not self._experience.is_poorly_connected:
+            if conjugate_gradients(matrix, self._quick, right, solution, targets, QUICK_ITERATIONS):
+                return
+            self._experience.is_poorly_connected = True
+        if not conjugate_gradients(matrix, self._thorough, right, solution, targets, MOST_ITERATIONS):
+            raise NotSolved
+
+    def _toward_others(self, widest: Array) -> Array:
+        """B' v."""
+        return np.concatenate([links.T @ widest for links in self._links.values()])
+
+    def _toward_widest(self, rest: Array) -> Array:
+        """diag^-1 B v."""
+        total, *more = (links @ rest[self._places[factor]] for factor, links in self._links.items())
+        for term in more:
+            total += term
+        total *= self._inverse[:, None]
+        return np.asarray(total)
+
+    # S
+
+    @cached_property
+    def _is_worth_building(self) -> bool:
+        dense = sum(links.shape[1] for links in self._links.values() if is_dense(links))
+        entries = sum(
+            (np.diff(links.indptr) for links in self._links.values() if not is_dense(links)), 0 * self._inverse
+        )
+        products = entries @ (entries + dense) + len(entries) * dense**2 / DENSE_SPEED
+        return len(self._diagonal) <= DIRECT_LEVELS or bool(
+            products <= MOST_FILL * (entries.sum() + len(entries) * dense)
+        )
+
+    def _block(self, one: int, other: int) -> DenseOrSparse:
+        block = -(self._links[one].T @ self._scaled_links[other])
+        if one != other:
+            own = self._gram.tables[one, other]
+            return (
+                as_dense(block) + as_dense(own) if is_dense(block) or is_dense(own) else sparse.csr_array(block + own)
+            )
+        diagonal = self._diagonal[self._places[one]]
+        return block + np.diag(diagonal) if is_dense(block) else sparse.csr_array(block + sparse.diags_array(diagonal))
+
+    @cached_property
+    def _scaled_links(self) -> dict[int, DenseOrSparse]:
+        return {factor: _rows_scaled(links, self._inverse) for factor, links in self._links.items()}
+
+    @cached_property
+    def _blocks(self) -> dict[Pair, DenseOrSparse]:
+        return {pair: self._block(*pair) for pair in combinations_with_replacement(self._others, 2)}
+
+    def _add_blocks(self, blocks: dict[Pair, DenseOrSparse], rest: Array, total: Array) -> Array:
+        for (one, other), block in blocks.items():
+            total[self._places[one]] += block @ rest[self._places[other]]
+            if one != other:
+                total[self._places[other]] += block.T @ rest[self._places[one]]
+        return total
+
+    def _times_built(self, rest: Array) -> Array:
+        return self._add_blocks(self._blocks, rest, np.zeros(rest.shape))
+
+    def _times_unbuilt(self, rest: Array) -> Array:
+        among = {pair: table for pair, table in self._gram.tables.items() if pair[0] != self._widest}
+        total = self._diagonal[:, None] * rest - self._toward_others(self._toward_widest(rest))
+        return self._add_blocks(among, rest, total)
+
+    # Preconditioners
+
+    @cached_property
+    def _pivots(self) -> Array:
+        """The diagonal of S. That of a level which the widest factor spans is only rounding error, and the ridge."""
+        if self._is_worth_building:
+            pivots = np.concatenate([self._blocks[factor, factor].diagonal() for factor in self._others])
+        else:
+            pivots = self._diagonal - np.concatenate([(links**2).T @ self._inverse for links in self._links.values()])
+        if not (pivots > 0).all():
+            raise np.linalg.LinAlgError
+        return pivots
+
+    @cached_property
+    def _quick(self) -> Operator:
+        if len(self._diagonal) > DIRECT_LEVELS:
+            inverse = 1 / self._pivots[:, None]
+            return lambda residual: residual * inverse
+        return Cholesky(self._times_built(np.eye(len(self._diagonal)))).solve
+
+    @cached_property
+    def _thorough(self) -> Operator:
+        """Each factor's own block of S is a graph's Laplacian, in which levels are linked by the rows that move."""
+        by_factor = {
+            factor: graph_preconditioner(
+                self._blocks[factor, factor] if self._is_worth_building else self._block(factor, factor)
+            )
+            for factor in self._others
+        }
+        return lambda residual: np.concatenate([by_factor[f](residual[place]) for f, place in self._places.items()])

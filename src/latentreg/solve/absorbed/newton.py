@@ -1,0 +1,122 @@
+"""Newton's method over the parameters and the effects together, with the effects eliminated from each step."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from latentreg.arrays import Array
+from latentreg.solve.absorbed.elimination import Elimination, Experience, NotSolved
+from latentreg.solve.absorbed.objectives import Evaluation, Information, Objective
+from latentreg.solve.linalg import ascent_solver, submatrix
+from latentreg.solve.newton import LONGEST_LOG_STEP, MOST_ITERATIONS, NoMaximum, Reason, shortened
+
+CONVERGED = 1e-12  # this decrement leaves six good digits in the standard errors, and the last step adds to the rest
+ROUGH, FINE = 1e-2, 1e-6  # the accuracy of a step's own solves: far from the maximum, and at it
+REACH = 2.0  # in sigmas: about the longest first step of an effect. The reach then grows with the way that it has come
+
+
+@dataclass(frozen=True)
+class Profile:
+    """What is left of the information when the effects are free to follow the parameters."""
+
+    information: Array  # Schur's complement
+    pulls: Array  # (levels, parameters): the best effects fall by these for a unit rise in each parameter
+
+
+def profile_of(whole: Information, solver: Elimination, tolerance: float, start: Array | None = None) -> Profile:
+    pulls = solver.solve(whole.border, tolerance, start, whole.corner.diagonal())
+    # In this form the error is the square of that of the pulls.
+    explained = pulls.T @ (2 * whole.border - whole.gram.dot(pulls))
+    return Profile(whole.corner - (explained + explained.T) / 2, pulls)
+
+
+@dataclass(frozen=True)
+class Maximum:
+    theta: Array
+    effects: Array
+    value: float
+    profile: Profile
+    last_step: Array  # in the parameters. It is tiny, unless the likelihood only levels off along it
+
+
+@dataclass(frozen=True)
+class _Step:
+    theta: Array
+    effects: Array
+    gain: float  # twice what the step promises
+    profile: Profile
+    is_concave: bool
+
+
+@dataclass
+class Climb:
+    """How to look for a maximum."""
+
+    free: Array  # a mask of the parameters
+    size: float  # the sum of the weights
+    unit: Callable[[Array], float]  # sigma, in the effects' units, at some parameters
+    escaped: Callable[[Array], bool]  # true where there is no point in going on
+    logarithmic: Array  # a mask of the parameters without units
+    experience: Experience = field(default_factory=Experience)
+
+    def maximise(self, objective: Objective, theta: Array, effects: Array, pulls: Array | None = None) -> Maximum:
+        """Climb from a start. `pulls` is a guess at those of the profile there."""
+        at, start, tolerance = objective(theta, effects), effects, ROUGH
+        if not math.isfinite(at.value):
+            raise NoMaximum(Reason.ZERO_AT_START, theta)
+        for _ in range(MOST_ITERATIONS):
+            # Where a level's likelihood is nearly straight, Newton's step would throw it far away. This extra
+            # curvature holds it within reach, and vanishes at the maximum.
+            damping = np.abs(at.effects_gradient) / (REACH * self.unit(theta) + np.abs(effects - start))
+            try:
+                step = self._step(at, damping, tolerance, pulls)
+            except (np.linalg.LinAlgError, NotSolved) as failure:
+                reason = Reason.UNSETTLED if isinstance(failure, NotSolved) else Reason.NO_CURVATURE
+                raise NoMaximum(reason, theta, at.value) from None
+            decrement, pulls = abs(step.gain) / self.size, step.profile.pulls
+            if decrement < CONVERGED and tolerance == FINE:
+                if not step.is_concave:
+                    raise NoMaximum(Reason.FLAT, theta, at.value)
+                top = at.value + step.gain / 2
+                return Maximum(theta + step.theta, effects + step.effects, top, step.profile, step.theta)
+            tolerance = FINE if decrement < FINE else ROUGH
+            theta, effects, at = self._line_search(objective, theta, effects, at, step)
+            if self.escaped(theta):
+                raise NoMaximum(Reason.EDGE, theta, at.value)
+        raise NoMaximum(Reason.UNSETTLED, theta, at.value)
+
+    def _step(self, at: Evaluation, damping: Array, tolerance: float, pulls: Array | None) -> _Step:
+        try:
+            return self._step_under(at.information(False), at, damping, tolerance, pulls)
+        except np.linalg.LinAlgError:  # heavy tails give some levels a negative curvature
+            return self._step_under(at.information(True), at, damping, tolerance, pulls)
+
+    def _step_under(
+        self, whole: Information, at: Evaluation, damping: Array, tolerance: float, pulls: Array | None
+    ) -> _Step:
+        whole = replace(whole, gram=replace(whole.gram, diagonal=whole.gram.diagonal + damping))
+        solver = Elimination(whole.gram, self.experience)
+        profile = profile_of(whole, solver, tolerance, pulls)
+        of_effects = solver.solve(at.effects_gradient[:, None], ROUGH**2)[:, 0]
+        step, repaired = np.zeros(len(self.free)), False
+        if self.free.any():
+            of_parameters, repaired = ascent_solver(submatrix(profile.information, self.free))
+            step[self.free] = of_parameters.solve((at.gradient - at.effects_gradient @ profile.pulls)[self.free])
+        of_effects = of_effects - profile.pulls @ step
+        return _Step(step, of_effects, step @ at.gradient + of_effects @ at.effects_gradient, profile, not repaired)
+
+    def _line_search(
+        self, objective: Objective, theta: Array, effects: Array, at: Evaluation, step: _Step
+    ) -> tuple[Array, Array, Evaluation]:
+        def attempt(length: float) -> tuple[float, Evaluation]:
+            trial = objective(theta + length * step.theta, effects + length * step.effects)
+            return trial.value + 0 * (trial.gradient @ step.theta), trial  # a gradient that is not finite spoils it
+
+        longest = LONGEST_LOG_STEP / max(np.abs(step.theta[self.logarithmic]).max(initial=0), LONGEST_LOG_STEP)
+        found = shortened(attempt, longest, at.value, step.gain, self.size)
+        if found is None:
+            raise NoMaximum(Reason.NO_STEP, theta, at.value)
+        length, trial = found
+        return theta + length * step.theta, effects + length * step.effects, trial
