@@ -16,11 +16,13 @@ from latentreg.likelihoods.location_scale import MEAN
 from latentreg.solve.absorbed.elimination import Elimination
 from latentreg.solve.absorbed.levels import places_of
 from latentreg.solve.absorbed.newton import FINE
-from latentreg.solve.blocks import single_threaded_blas
+from latentreg.solve.blocks import Blocks, single_threaded_blas
 from latentreg.solve.separation import MOVED, Separation
+from latentreg.tables.groups import split
 from latentreg.tables.table import Table
 
 LEAST_CURVATURE = 0.05  # of the rows' mean: the other levels say at least this much of one that is wholly at a limit
+MOST_GRADIENT_ENTRIES, FEW_GROUPS = 20_000_000, 20  # 160 MB for each variable; so few groups are always allowed
 SOLVED_AT_ONCE = 32  # gradients
 
 
@@ -121,6 +123,16 @@ def _with_effects(fitted: Fitted, predictor: Predictor, effects: Array) -> Predi
     spots = {name: replace(own, unbounded=found.slope_spot) for name, own in predictor.blind_spots.items()}
     deciding = predictor.deciding if separations else None
     return replace(predictor, model=replace(predictor.model, encoder=encoder), blind_spots=spots, deciding=deciding)
+
+
+def refuse_many_groups(predictor: Predictor, rows: Blocks[Table], by: list[str]) -> None:
+    """Each group's average has a gradient in every absorbed effect."""
+    groups = len(rows.sum(lambda table: dict.fromkeys(split(table, by), 0)))
+    if groups > (most := max(MOST_GRADIENT_ENTRIES // predictor.gradient_size, FEW_GROUPS)):
+        raise DataError(
+            f"by= makes {groups:,} groups, and beside so many absorbed levels the limit is {most:,}. Pass some groups' "
+            "rows as data=, or group the results of predict()."
+        )
 
 
 def through_effects(fitted: Fitted, gradients: Array) -> tuple[Array, Array]:
