@@ -9,14 +9,13 @@ from itertools import product
 
 import numpy as np
 import pandas as pd
-import statsmodels.formula.api as smf
 
 import latentreg as lr
 
 ROWS, SLOPE, IMPUTATIONS = 200, 0.5, 10
 SPREADS = (1, 2)  # of the dose's logarithm
 LIMITS = (0.6, 1.2)  # of two laboratories, which leave about 45% of the doses undetected
-FORMULA, TERM = "response ~ np.log(dose) + age", "np.log(dose)"
+FORMULA, TERM = "response ~ log(dose) + age", "log(dose)"
 
 
 def sample(random, spread):
@@ -27,17 +26,17 @@ def sample(random, spread):
     return pd.DataFrame({"response": response, "dose": np.maximum(dose, limit), "nondetect": dose < limit, "age": age})
 
 
-def least_squares(data):
-    fit = smf.ols(FORMULA, data).fit()
+def uncensored(data):
+    fit = lr.tobit(FORMULA, data, left=-np.inf)
     return fit.params[TERM], *fit.conf_int().loc[TERM]
 
 
 def halved(data, random):
-    return least_squares(data.assign(dose=np.where(data.nondetect, data.dose / 2, data.dose)))
+    return uncensored(data.assign(dose=np.where(data.nondetect, data.dose / 2, data.dose)))
 
 
 def detected_only(data, random):
-    return least_squares(data[~data.nondetect])
+    return uncensored(data[~data.nondetect])
 
 
 def both_censored(data, random):
@@ -47,7 +46,8 @@ def both_censored(data, random):
 
 def imputed(data, random):
     doses = lr.tobit("dose ~ response + age", data, left_censored="nondetect", dist="lognormal")
-    fits = [smf.ols(FORMULA, data.assign(dose=dose)).fit() for dose in doses.imputations(IMPUTATIONS, random)]
+    completed = [data.assign(dose=dose) for dose in doses.imputations(IMPUTATIONS, random)]
+    fits = [lr.tobit(FORMULA, each, left=-np.inf) for each in completed]
     return lr.pool(fits).set_index("term").loc[TERM, ["estimate", "conf_low", "conf_high"]]
 
 

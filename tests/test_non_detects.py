@@ -7,7 +7,6 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import pytest
-import statsmodels.formula.api as smf
 from support import base, quietly, real, world
 
 import latentreg as lr
@@ -91,5 +90,6 @@ def test_both_recipes_for_a_censored_regressor_are_unbiased():
     detected = lr.tobit("y ~ log(dose)", data, left=0, subset="nondetect == 0")
     assert detected.params["log(dose)"] == pytest.approx(1, abs=0.04)
     doses = lr.tobit("dose ~ latent", data, left_censored="nondetect", dist="lognormal")
-    fits = [smf.ols("latent ~ np.log(dose)", data.assign(dose=dose)).fit() for dose in doses.imputations(5, seed=1)]
-    assert lr.pool(fits).estimate.tolist() == pytest.approx([0.5, 1], abs=0.025)
+    with quietly():
+        fits = [lr.tobit("latent ~ log(dose)", data.assign(dose=dose), left=-np.inf) for dose in doses.imputations(5, 1)]
+    assert lr.pool(fits).estimate.tolist() == pytest.approx([0.5, 1, 1], abs=0.025)
