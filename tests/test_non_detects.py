@@ -91,5 +91,7 @@ def test_both_recipes_for_a_censored_regressor_are_unbiased():
     assert detected.params["log(dose)"] == pytest.approx(1, abs=0.04)
     doses = lr.tobit("dose ~ latent", data, left_censored="nondetect", dist="lognormal")
     with quietly():
-        fits = [lr.tobit("latent ~ log(dose)", data.assign(dose=dose), left=-np.inf) for dose in doses.imputations(5, 1)]
+        fits = [
+            lr.tobit("latent ~ log(dose)", data.assign(dose=dose), left=-np.inf) for dose in doses.imputations(5, 1)
+        ]
     assert lr.pool(fits).estimate.tolist() == pytest.approx([0.5, 1, 1], abs=0.025)
