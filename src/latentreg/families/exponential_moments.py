@@ -4,6 +4,7 @@ import numpy as np
 from scipy import special
 
 from latentreg.arrays import PerRow
+from latentreg.families.law import Law
 from latentreg.families.laws import Logistic, StudentT
 from latentreg.families.window import Window
 
@@ -27,6 +28,12 @@ def log_exponential_moment(window: Window, tilt: PerRow) -> PerRow:
     if not np.all(is_open):
         bounded = _log_bounded_integral(window, tilt)
     return np.where(is_open, without_end, bounded) - window.log_mass
+
+
+def has_exponential_moment(law: Law, tilt: PerRow) -> bool:
+    """Whether E[exp(tilt Z)] is finite for every tilt. It may still be too large for a float."""
+    with np.errstate(all="ignore"):
+        return not np.isposinf(log_exponential_moment(Window(law, None, None), np.asarray(tilt))).any()
 
 
 def _log_logistic_integral(a: PerRow, tilt: PerRow) -> PerRow:

@@ -51,6 +51,9 @@ LEAST_EXACT_SHARE = 1e-6  # of a column's variation, in the exact rows
 LEAST_RESIDUAL_SHARE = 1e-7  # the residual sum of squares, against the terms of which it is the difference
 FAST_ITERATIONS = 40  # the likelihood is concave there, so a search that needs more has no maximum to find
 
+STUCK = (Reason.ZERO_AT_START, Reason.NO_CURVATURE, Reason.NO_STEP, Reason.UNSETTLED)  # a better start may help
+WIDENINGS = range(1, 8)  # in log sigma: the last brings in an outlier 10,000 standard deviations out
+
 MOST_PROGRAM_ROWS = 50_000  # for a linear program that every row enters
 
 
@@ -142,6 +145,8 @@ class Location(Model):
         if self.ridge:
             objective = Penalised(self.layout, objective.parts, strengths=self._penalties)
         best = self._ascend(objective, first_pass, free, theta)
+        if isinstance(best, NoMaximum) and best.reason in STUCK and not self.family.is_symmetric:
+            best = self._ascend(objective, first_pass, free, self._widened(objective, theta))
         notes: list[str] = []
         if start is None and self._allows_several_maxima:
             ascend = partial(self._ascend, objective, first_pass, free)
@@ -155,6 +160,12 @@ class Location(Model):
                 "The errors have tails no heavier than normal ones: df is infinite, and this is the normal fit."
             )
         return Solution(best.theta, best.value, best.information, free & np.isfinite(best.theta), notes)
+
+    def _widened(self, objective: RowObjective, theta: Array) -> Array:
+        """The start with a larger sigma. One outlier in a very short tail can swamp all else, or overflow."""
+        step = np.arange(len(theta)) == self.layout[SCALE].start
+        starts = [theta + growth * step for growth in WIDENINGS]
+        return max(starts, key=lambda start: np.nan_to_num(objective(start, False).value, nan=-np.inf))
 
     def _ascend(self, objective: RowObjective, first_pass: FirstPass, free: Array, start: Array) -> Maximum | NoMaximum:
         """One climb. If df runs to infinity, it ends at the normal fit."""

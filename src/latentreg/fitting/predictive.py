@@ -1,6 +1,6 @@
 """What a model predicts. The defaults describe a latent outcome that is censored at its limits."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -9,6 +9,7 @@ import numpy as np
 from latentreg.arrays import Array, PerRow
 from latentreg.errors import DataError
 from latentreg.families.censored_truncated import CensoredTruncated
+from latentreg.families.exponential_moments import has_exponential_moment
 from latentreg.families.family import Family
 from latentreg.families.limited import Censored, Distribution, Truncated
 from latentreg.fitting.parameterised import Parameterised
@@ -24,6 +25,18 @@ KINDS = ("latent", "observed", "truncated", "probability")
 
 class NoMean(DataError):
     """A mean was asked for, of a distribution whose tails are too heavy to have one."""
+
+    def __init__(self, message: str, means: PerRow = np.nan) -> None:
+        super().__init__(message)
+        self.means = means  # infinite in the rows that lack one
+
+
+def or_infinite(prediction: Callable[[Predictors], PerRow], predictors: Predictors) -> PerRow:
+    """For the end of an interval, where an infinite mean is an answer and not an error."""
+    try:
+        return prediction(predictors)
+    except NoMean as lacking:
+        return lacking.means
 
 
 @dataclass(frozen=True)
@@ -93,7 +106,8 @@ class Predictive(Parameterised):
         family = self.family_at(predictors)
         if not family.logged:
             return family.law.has_moment(1)
-        return family.is_normal or not np.isposinf(Censored(0.0, self.spread(predictors), dist=family).mean()).any()
+        sigma = self.spread(predictors)
+        return has_exponential_moment(family.law_at(sigma), sigma)
 
     def lacks_mean(self, kind: str, theta: Array, is_capped: bool) -> bool:
         """Whether this prediction is an infinite mean, in a row with a middling sigma. A cap is a right limit."""
@@ -108,7 +122,8 @@ class Predictive(Parameterised):
         if self.family.logged and np.isposinf(means).any() and not self.has_mean(predictors):
             raise NoMean(
                 f"The fitted {self.family.name} distribution has so heavy an upper tail that its mean is infinite. "
-                'Use kind="median", "quantile" or "exceed", or another dist=.'
+                'Use kind="median", "quantile" or "exceed", or another dist=.',
+                means,
             )
         return means
 
