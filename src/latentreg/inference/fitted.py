@@ -111,7 +111,7 @@ class Fitted:
         truncation = self.model.encoder.rule.truncation
         if any(name.startswith("<") and name not in source.names for name in truncation.columns):
             raise DataError("The fit's limit of truncation was an array, so new rows have none. Fit with a column.")
-        return source, Limits.of(*chosen).within(truncation)
+        return source, Limits.of(chosen[0], chosen[1]).within(truncation)
 
     @property
     def default_kind(self) -> str:

@@ -188,8 +188,8 @@ class BlockEffects:
         """A slope in log x is x times the slope in x."""
         if isinstance(column := self.encoded.table[variable], Labels):
             raise DataError(f"{variable!r} has no natural zero, and so no elasticity. Leave it out of variables=.")
-        first, second = ({key: column * d for key, d in part.items()} for part in (terms.first, terms.second))
-        return Derivatives(terms.value, first, second)
+        first = {name: column * slope for name, slope in terms.first.items()}
+        return Derivatives(terms.value, first, {pair: column * bend for pair, bend in terms.second.items()})
 
     def _slopes(self, terms: Derivatives, units: dict[str, float]) -> dict[str, RowEffects]:
         model = self.predictor.model

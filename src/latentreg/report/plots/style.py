@@ -42,7 +42,7 @@ def name_levels(ax: "Axes", levels: list[object]) -> None:
     """Put the levels at 0, 1, 2 and so on along the horizontal axis."""
     names = list(map(label, levels))
     is_crowded = len(names) * max(map(len, names)) > LONGEST_LABEL
-    ax.set_xticks(range(len(names)), names, **({"rotation": 45, "ha": "right"} if is_crowded else {}))
+    ax.set_xticks(range(len(names)), names, rotation=45 if is_crowded else 0, ha="right" if is_crowded else "center")
     ax.set_xlim(-0.6, len(names) - 0.4)
 
 
