@@ -13,6 +13,11 @@ from latentreg.options import COMMON_OPTIONS, MODEL_OPTIONS, Option
 if TYPE_CHECKING:
     from latentreg.fitting.model import Model
 
+# The models' options that the summaries without regressors take too
+RANK_TEST_OPTIONS = ("left", "right", "left_censored", "right_censored", "subset", "frequency_weights")
+_SURVEY_OPTIONS = ("sampling_weights", "cluster", "strata", "replicate_weights", "replicate_multiplier")
+DESCRIBE_OPTIONS = (*RANK_TEST_OPTIONS, *_SURVEY_OPTIONS, "df")
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 _FIRST_PARAMETERS = """Parameters
 ----------
@@ -102,6 +107,19 @@ def declare(
         return function
 
     return register
+
+
+def with_options(names: Iterable[str]) -> Callable[[Function], Function]:
+    """Describe some of the models' options where a function's docstring says {options}."""
+
+    def complete(function: Function) -> Function:
+        text = inspect.getdoc(function) or ""
+        function.__doc__ = text.replace(
+            "{options}", described((MODEL_OPTIONS | COMMON_OPTIONS)[name] for name in names)
+        )
+        return function
+
+    return complete
 
 
 def described(options: Iterable[Option]) -> str:
