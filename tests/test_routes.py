@@ -9,7 +9,7 @@ import pytest
 from support import assert_same_fit, base
 
 import latentreg as lr
-from latentreg import grouped
+from latentreg.grouped import fitting as grouped
 from latentreg.models.tobit import Tobit
 from latentreg.solve import objective
 from latentreg.solve.linalg import Cholesky

@@ -14,10 +14,12 @@ if TYPE_CHECKING:
     from latentreg.families.laws import inverse_mills
     from latentreg.families.limited import Censored, Truncated
     from latentreg.families.selected import Selected
-    from latentreg.fit import Fit, load
-    from latentreg.grouped import GroupedFit, by_group
+    from latentreg.fit import Fit
+    from latentreg.grouped import GroupedFit, by_group, load
     from latentreg.inference.diagnosis import Diagnosis
     from latentreg.inference.pooling import pool
+    from latentreg.inference.univariate.outcome import describe
+    from latentreg.inference.univariate.ranks import rank_test
     from latentreg.inference.wald import TestResult
     from latentreg.io.files import File
     from latentreg.report.plots import Plots
@@ -32,10 +34,12 @@ _HOMES = {
     "families.limited": ("Censored", "Truncated"),
     "families.selected": ("Selected",),
     "examples": ("example",),
-    "grouped": ("GroupedFit", "by_group"),
-    "fit": ("Fit", "load"),
+    "grouped": ("GroupedFit", "by_group", "load"),
+    "fit": ("Fit",),
     "inference.pooling": ("pool",),
     "inference.diagnosis": ("Diagnosis",),
+    "inference.univariate.outcome": ("describe",),
+    "inference.univariate.ranks": ("rank_test",),
     "inference.wald": ("TestResult",),
     "report.plots": ("Plots",),
     "report.tables": ("table",),
@@ -56,6 +60,7 @@ __all__ = [
     "Truncated",
     "by_group",
     "censored_quantile",
+    "describe",
     "example",
     "heckman",
     "hurdle",
@@ -65,6 +70,7 @@ __all__ = [
     "load",
     "pareto_tail",
     "pool",
+    "rank_test",
     "table",
     "tobit",
     "truncreg",

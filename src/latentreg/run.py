@@ -1,16 +1,24 @@
 """From a model's name, a formula, data and options to a fit."""
 
+import math
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import Any
 
+from latentreg.checks.unlimited import claims_nothing, marks_its_non_detects, refuse_hidden_limits
 from latentreg.declaration import declared
 from latentreg.errors import DataError, warn
 from latentreg.fit import Fit
+from latentreg.fitting.model import Model
 from latentreg.fitting.specify import Request, specify
 from latentreg.fitting.steps import estimate
+from latentreg.fitting.variance_options import VarianceChoice
 from latentreg.inference.fitted import Fitted
 from latentreg.io.opening import open_source
-from latentreg.tables.table import Source
+from latentreg.io.wanted import Wanted
+from latentreg.tables.table import Source, Table
+
+MOST_SEARCHED_ROWS = 100_000  # to read every column of a larger table would delay the refusal of a forgotten limit
 
 
 def open_request(
@@ -24,10 +32,27 @@ def open_request(
     return request.with_columns(open_source(data, request.wanted_columns(also)))
 
 
+def specify_for(request: Request, data: Any, source: Source) -> tuple[Request, Model, VarianceChoice]:
+    """The model that was asked for. In a table that marks its non-detects, a column without marks needs no limit."""
+    model, choice = specify(request, source.names)
+    encoder = model.encoder
+    if not claims_nothing(encoder.rule) or not isinstance(source, Table):
+        return request, model, choice
+    source.require(encoder.columns)
+    if not claims_nothing(encoder.rule.reading(source)):
+        return request, model, choice
+    is_text = source.is_labels(encoder.rule.outcomes[0].variables[0])
+    every_column = replace(Wanted.of(request.wanted_columns()), every=True)
+    if is_text or (len(source) <= MOST_SEARCHED_ROWS and marks_its_non_detects(open_source(data, every_column).schema)):
+        refuse_hidden_limits(replace(encoder, rule=encoder.rule.learn(source), designs={}), source)
+        request = replace(request, options=request.options | {"left": -math.inf})
+    return request, *specify(request, source.names)
+
+
 def fit_model(command: str, formula: str, data: Any, options: Mapping[str, Any], also: Collection[str] = ()) -> Fit:
     """Fit any model by name. From a file, the columns `also` are read too."""
     request, source = open_request(command, formula, data, options, also)
-    model, choice = specify(request, source.names)
+    request, model, choice = specify_for(request, data, source)
     fitted = Fitted(request, *estimate(model, source, choice), source)
     for note in fitted.estimate.notes:
         warn(note)

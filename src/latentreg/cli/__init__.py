@@ -13,9 +13,9 @@ from typing import Any
 import click
 
 from latentreg import __version__
-from latentreg.cli.flags import FILE_FLAGS, as_flags, model_options, parameters
+from latentreg.cli.flags import FILE_FLAGS, SUMMARY_METHOD, as_flags, model_options, parameters
 from latentreg.cli.memory import OUT_OF_MEMORY, fit_within_cap, is_tight
-from latentreg.declaration import declarations
+from latentreg.declaration import RANK_TEST_OPTIONS, declarations
 from latentreg.errors import DataError, EstimationError, LatentRegWarning, MissingExtraError, printable
 from latentreg.options import Option
 
@@ -43,6 +43,8 @@ def _command(
     command = click.Command(name, params=parameters(arguments, flags), callback=run, help=text, short_help=summary)
     if list(arguments) == ["first", "second"]:
         command.params[0].metavar, command.params[1].metavar = "FILE|MODEL.json", "FORMULA|FILE"
+    if name == "describe":
+        command.params[1].metavar = "COLUMN|FORMULA|FILE"
     return command
 
 
@@ -53,7 +55,18 @@ def build() -> click.Group:
             model.summary,
             f'data.csv "{model.formula}" {model.flags}'.rstrip(),
             ("file", "formula"),
-            (*model.options.values(), "by", "compare_ols", "ratios", "level", "json", "report", "save", *_READING),
+            (
+                *model.options.values(),
+                "by",
+                "adjust",
+                "compare_ols",
+                "ratios",
+                "level",
+                "json",
+                "report",
+                "save",
+                *_READING,
+            ),
             partial(_run, "fit", command=name),
         )
         for name, model in declarations().items()
@@ -65,6 +78,22 @@ def build() -> click.Group:
             "data.csv pay --by year",
             ("file", "column"),
             ("by", "json", *FILE_FLAGS),
+        ),
+        "describe": (
+            "Summarise a censored column, or a model's outcome without its limits.",
+            "wells.csv lead --by site --statistics mean,p95 --bound upper\n"
+            '  latentreg describe data.csv "pay ~ educ" --right 1923 --dist lognormal --statistics gini,top1',
+            ("first", "second"),
+            (
+                *("statistics", "by", "level", "json", SUMMARY_METHOD, "bound", "separately", "mean_above", "upper"),
+                *(flag for flag in any_model if flag != model_options()["method"]),
+            ),
+        ),
+        "rank_test": (
+            "Test whether groups differ, by Peto and Peto's rank test.",
+            'wells.csv "lead ~ site" --left-censored nondetect',
+            ("file", "formula"),
+            (*RANK_TEST_OPTIONS, "json", *_READING),
         ),
         "predict": (
             "Predict from a saved model.",
@@ -88,11 +117,11 @@ def build() -> click.Group:
             "Write the file with censored values replaced by draws.",
             'data.csv "pay ~ educ" --right cap --dist lognormal --by year --seed 1 --output out.csv',
             ("first", "second"),
-            ("output", "name", "by", "mean", *any_model),
+            ("output", "name", "by", "mean", "imputations", "mean_above", "upper", *any_model),
         ),
         "example": ("Fit real top-coded earnings, beside least squares.", "", (), ()),
     }
-    commands += [_command(name, *details, partial(_run, name)) for name, details in others.items()]
+    commands += [_command(name.replace("_", "-"), *details, partial(_run, name)) for name, details in others.items()]
     group = click.Group(
         "latentreg",
         commands,

@@ -73,6 +73,25 @@ _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
     "variables": ("Only these variables.", _COLUMNS),
     "at": ('"means", or values as in age=30,50. May be repeated.', {"metavar": "SPEC", "multiple": True}),
     "mean": ("Use the conditional mean instead of a draw.", {"is_flag": True}),
+    "imputations": (
+        "Write this many imputations, each under its own draw of the parameters, as numbered columns.",
+        {"type": click.IntRange(min=1), "metavar": "INTEGER"},
+    ),
+    "mean_above": (
+        'The known mean of the top-coded values, or "recorded" if the capped rows hold it.',
+        _FORMS[Form.LIMIT],
+    ),
+    "upper": ("A bound on the imputed values.", _FORMS[Form.LIMIT]),
+    "statistics": (
+        "mean, sd, median, var_log, gini, a percentile such as p95, or a top share such as top1.",
+        _COLUMNS | {"metavar": "NAME[,...]"},
+    ),
+    "bound": ("For a COLUMN: upper or lower, for a one-sided limit. Default both.", {"metavar": "NAME"}),
+    "separately": ("Fit the FORMULA to each --by group, and not once to all rows.", {"is_flag": True}),
+    "adjust": (
+        "With --by, adjust the p-values for the number of groups: fdr, holm or bonferroni.",
+        {"metavar": "NAME"},
+    ),
     "output": (".csv, .tsv, .parquet or .dta file to write. Default: standard output.", _PATH),
     "name": ("Name of the new column.", {"metavar": "NAME"}),
     "decimal": ('Decimal mark, "." or ",", where the file leaves it ambiguous.', {"metavar": "MARK"}),
@@ -86,6 +105,7 @@ _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
     ),
     "scheduler": ("Address of a Dask scheduler, for Parquet input.", {"metavar": "ADDRESS"}),
 }
+SUMMARY_METHOD = Option("method", Form.NAME, "For a COLUMN: ros (default), km, or a distribution such as lognormal.")
 FILE_FLAGS = ("decimal", "delimiter", "encoding", "sheet", "catalog", "missing")
 
 

@@ -1,0 +1,97 @@
+"""One model, fitted separately to each group of rows."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from latentreg.declaration import declarations
+from latentreg.errors import DataError, warn
+from latentreg.fit import Fit
+from latentreg.fitting.steps import check_source
+from latentreg.grouped.fitting import digest, fit_table
+from latentreg.grouped.result import GroupedFit
+from latentreg.grouped.saving import GROUPS, rebuild_groups
+from latentreg.inference.fitted import Fitted
+from latentreg.io.output import FilePath
+from latentreg.report.saving import read, rebuild
+from latentreg.run import open_request, specify_for
+from latentreg.sample.census import take_census
+from latentreg.tables.groups import names_of
+from latentreg.tables.table import Table
+
+__all__ = ["GroupedFit", "by_group", "fit_groups", "load"]
+
+
+def by_group(
+    model: Callable[..., Fit], formula: str, data: Any, *, by: str | Sequence[str], **options: Any
+) -> GroupedFit:
+    """Fit a model once for each group. A group that fails does not stop or change the others.
+
+    Parameters
+    ----------
+    model : function
+        A model function, such as `lr.tobit`.
+    formula : str
+        As the model takes it.
+    data : DataFrame or path
+        As the model takes it.
+    by : str or list of str
+        The grouping columns.
+    **options : dict
+        The model's options.
+
+    Returns
+    -------
+    GroupedFit
+        The fits, with the `status` of each group.
+
+    Examples
+    --------
+    >>> import latentreg as lr
+    >>> groups = lr.by_group(lr.tobit, "earnings ~ educ", lr.example(), by="hispanic", right=1923)
+    >>> groups.status.ok.tolist()
+    [True, True]
+    """
+    command, names = getattr(model, "__name__", None), names_of(by)
+    if command not in declarations() or not names:
+        raise DataError(
+            'Pass a model function and grouping columns, as in lr.by_group(lr.tobit, "y ~ x", data, by="year", '
+            "right=10)."
+        )
+    return fit_groups(command, formula, data, names, options)
+
+
+def fit_groups(command: str, formula: str, data: Any, names: list[str], options: Mapping[str, Any]) -> GroupedFit:
+    request, source = open_request(command, formula, data, options, names)
+    request, template, choice = specify_for(request, data, source)
+    source.require(names)
+    check_source(template, source)
+    columns, in_memory = [*template.encoder.columns, *names], isinstance(source, Table)
+    choice = replace(choice, census=take_census(template.encoder.sampling, source))  # each group is a subpopulation
+    fit_block = partial(fit_table, request, template, choice, names, in_memory)
+    blocks = source.grouped(columns, names).blocks(columns)
+    outcomes = fit_block(source.schema) if in_memory else blocks.sum(fit_block)
+    if summary := digest(outcomes):
+        warn(summary)
+    return GroupedFit(Fitted(request, template, None, source), names, outcomes)  # type: ignore[arg-type]
+
+
+def load(path: FilePath) -> Any:
+    """Open what `Fit.save` or `GroupedFit.save` wrote.
+
+    Parameters
+    ----------
+    path : str or Path
+        The JSON file, from this release or an earlier one.
+
+    Returns
+    -------
+    Fit or GroupedFit
+        It predicts for new data, and holds no rows of its own.
+    """
+    return read(path, _rebuilt)
+
+
+def _rebuilt(content: dict[str, Any]) -> Fit | GroupedFit:
+    return GroupedFit(*rebuild_groups(content)) if GROUPS in content else Fit(*rebuild(content))

@@ -1,0 +1,77 @@
+"""Fitting each group. One that fails does not stop or change the others."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from latentreg.arrays import Array
+from latentreg.errors import DataError, EstimationError
+from latentreg.fitting.model import Model
+from latentreg.fitting.specify import Request
+from latentreg.fitting.stacked import fit_routine_groups
+from latentreg.fitting.steps import estimate
+from latentreg.fitting.variance_options import VarianceChoice
+from latentreg.grouped.p_values import tests_of_unbounded
+from latentreg.grouped.rows import over_groups
+from latentreg.inference.fitted import Fitted
+from latentreg.inference.wald import TestResult
+from latentreg.progress import tracked
+from latentreg.sample.recording import Censoring
+from latentreg.tables.groups import Key, split
+from latentreg.tables.keyed import shown
+from latentreg.tables.table import Table
+
+
+@dataclass(frozen=True)
+class GroupOutcome:
+    rows: int
+    fitted: Fitted | None
+    problem: str = ""
+    unbounded_p_values: Mapping[str, float] = field(default_factory=dict)  # by term
+    tests: Sequence[TestResult] | None = None  # of a loaded fit, which has no rows to compute them from
+
+    @property
+    def is_uncensored(self) -> bool:
+        if self.fitted is None or not isinstance(self.fitted.model.encoder.rule, Censoring):
+            return False
+        return not self.fitted.estimate.counts.left + self.fitted.estimate.counts.right
+
+
+def fit_table(
+    request: Request, model: Model, choice: VarianceChoice, by: list[str], keep_rows: bool, table: Table
+) -> dict[Key, GroupOutcome]:
+    """Fit the groups of a table that holds each of them whole."""
+    groups = split(table.take(slice(0, len(table))), by)
+    shared, routine = fit_routine_groups(model, choice, table, [item for item in groups.items() if None not in item[0]])
+
+    def fit(item: tuple[Key, Array]) -> GroupOutcome:
+        key, rows = item
+        if None in key:
+            return GroupOutcome(len(rows), None, "These rows have no value in a grouping column.")
+        group = table.take(rows)
+        try:
+            found = (shared, routine[key]) if key in routine else estimate(model, group, choice)
+        except (DataError, EstimationError) as error:
+            return GroupOutcome(len(rows), None, str(error))
+        fitted = Fitted(request, *found, group if keep_rows else None, is_group=True)
+        return GroupOutcome(len(rows), fitted, unbounded_p_values=tests_of_unbounded(fitted, group))
+
+    results = over_groups(fit, groups, 0 if routine else len(table))
+    return dict(zip(groups, tracked(results, len(groups), "Groups") if keep_rows else results, strict=True))
+
+
+def digest(outcomes: dict[Key, GroupOutcome]) -> str:
+    """One warning for all groups' failures and notes."""
+    failed = [(key, outcome.problem) for key, outcome in outcomes.items() if outcome.fitted is None]
+    fits = [(each.fitted.estimate.notes, each.is_uncensored) for each in outcomes.values() if each.fitted is not None]
+    # A group without censored rows has a note that says so. Where others reach the limit, that alone is no news.
+    expected = 0 if all(is_uncensored for _, is_uncensored in fits) else 1
+    noted = [notes for notes, is_uncensored in fits if len(notes) > (expected if is_uncensored else 0)]
+    parts = []
+    if failed:
+        key, problem = failed[0]
+        parts.append(f"{len(failed):,} of {len(outcomes):,} groups have no fit. The first is {shown(key)!r}: {problem}")
+    if noted:
+        commonest = Counter(note for notes in noted for note in notes).most_common(1)[0][0]
+        parts.append(f"{len(noted):,} fitted groups have notes. The commonest: {commonest}")
+    return " ".join([*parts, "See .status for each group."]) if parts else ""

@@ -1,0 +1,102 @@
+"""Imputation of each row from its own group's fit."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from latentreg.arrays import Array
+from latentreg.errors import DataError
+from latentreg.families.limited import Seed
+from latentreg.grouped.frames import Groups
+from latentreg.grouped.rows import ByGroup
+from latentreg.inference import imputation
+from latentreg.inference.draws import Uniforms
+from latentreg.inference.prediction import on_each_partition
+from latentreg.inference.top_codes import TopCode
+from latentreg.tables.groups import Key, split
+from latentreg.tables.table import PerRowFunction, Source, Table
+
+
+@dataclass(frozen=True)
+class _FillByGroup:
+    """Fills the groups that share a model in one step, each row under its group's parameters, and then the others."""
+
+    by: list[str]
+    places: dict[Key, int]  # in `together.thetas`
+    together: imputation.FromFit
+    others: ByGroup
+
+    @classmethod
+    def of(cls, by: list[str], fills: dict[Key, imputation.FromFit]) -> imputation.Fill:
+        otherwise = {"value": np.nan, "status": np.int8(imputation.NO_FIT)}
+        commonest = Counter(id(fill.predictor.model) for fill in fills.values()).most_common(1)
+        if not commonest or commonest[0][1] < 2:
+            return ByGroup(by, fills, otherwise)
+        keys = [key for key, fill in fills.items() if id(fill.predictor.model) == commonest[0][0]]
+        places = {key: place for place, key in enumerate(keys)}
+        seeds = [uniforms.key for key in keys if (uniforms := fills[key].uniforms) is not None]
+        together = replace(
+            fills[keys[0]],
+            thetas=np.array([fills[key].predictor.theta for key in keys]),
+            uniforms=Uniforms(np.array(seeds, np.uint64)) if seeds else None,
+        )
+        return cls(by, places, together, ByGroup(by, {k: f for k, f in fills.items() if k not in places}, otherwise))
+
+    def __call__(self, table: Table, lower: Array, upper: Array) -> dict[str, Array]:
+        places = np.empty(len(table), dtype=np.intp)
+        for key, rows in split(table, self.by).items():
+            places[rows] = self.places.get(key, -1)
+        table = table.with_columns({imputation.GROUP: places})
+        results: dict[str, Array] = {name: np.empty(len(table), dtype) for name, dtype in imputation.OUTPUTS.items()}
+        for fill, rows in ((self.together, np.flatnonzero(places >= 0)), (self.others, np.flatnonzero(places < 0))):
+            for name, values in fill(table.take(rows), lower[rows], upper[rows]).items():
+                results[name][rows] = values
+        return results
+
+
+def _with_own_closeness(groups: Groups, shared: imputation.Imputation) -> PerRowFunction:
+    """Where a group's values reach its limit only through rounding, the rows that its fit censored are imputed."""
+    learned = {key: fitted.model.encoder.rule.closeness for key, fitted in groups.fits.items()}
+    if set(learned.values()) <= {shared.rule.closeness}:
+        return shared
+    own = {key: replace(shared, rule=replace(shared.rule, closeness=each)) for key, each in learned.items()}
+    return ByGroup(groups.by, own, {"value": np.nan, "status": np.int8(0)}, shared)
+
+
+def completions(
+    groups: Groups, source: Source, top: TopCode, method: str, seeds: Sequence[Seed], redraw: bool = False
+) -> Iterator[Any]:
+    """A frame of values and their status for each seed."""
+    model, rule = groups.template.model, groups.template.model.encoder.rule
+    if any(outcome.learns for outcome in rule.outcomes):
+        raise DataError(f"{rule.name} differs from group to group. Compute the outcome as a column, to impute it.")
+    source.require([*imputation.needed_columns(model), *groups.by])
+    # Blocks keep memory low, but call each group that has a model of its own once per block.
+    cut = len({id(fitted.model) for fitted in groups.fits.values()}) <= 20 and len(groups.fits) <= 2_000
+    for seed in seeds:
+        uniforms = Uniforms.seeded(seed) if method == "draw" else None
+        fills = {key: imputation.fill_from(fitted, uniforms, redraw, top) for key, fitted in groups.fits.items()}
+        shared = imputation.Imputation.of(model, source, _FillByGroup.of(groups.by, fills), method, top)
+        yield imputation.completed(model, source, shared, _with_own_closeness(groups, shared), groups.by, cut)
+
+
+def impute(
+    groups: Groups,
+    data: Any,
+    method: str,
+    seeds: Sequence[Seed],
+    flag: bool,
+    mean_above: Any,
+    upper: Any,
+    redraw: bool = False,
+) -> list[Any]:
+    """A completed outcome for each seed."""
+    template = groups.template
+    imputation.check_imputable(template.model, method)
+    source, top = TopCode.given(template.model, template.source(data, mean_above, upper, *groups.by), mean_above, upper)
+    finish = partial(imputation.finish_imputation, template.model.encoder.rule.name, flag)
+    return [on_each_partition(frame, finish) for frame in completions(groups, source, top, method, seeds, redraw)]

@@ -1,0 +1,88 @@
+"""What a screen of many groups needs: a test of every term, and p-values that allow for the number of groups."""
+
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from latentreg.arrays import Array
+from latentreg.errors import check_choice
+from latentreg.fitting.steps import arranged
+from latentreg.inference.fitted import Fitted
+from latentreg.inference.likelihood_ratio import has_true_likelihood, observations
+from latentreg.inference.wald import TestResult
+from latentreg.likelihoods.location_scale import MEAN
+from latentreg.solve.newton import NoMaximum, Reason
+from latentreg.tables.table import Source
+
+ADJUSTMENTS = ("fdr", "holm", "bonferroni")
+MOST_TESTED = 10  # each takes a fit of its own, and more unbounded terms than this are the levels of a fixed effect
+AT_SUPREMUM = (Reason.LEVELS_OFF, Reason.FLAT)  # the search gains no more, though another term may still be unbounded
+
+
+def tests_of_unbounded(fitted: Fitted, rows: Source) -> dict[str, float]:
+    """Likelihood-ratio p-values of the unbounded slopes, by term.
+
+    An analyte that is detected in one arm only has no estimate of its difference, and so no Wald test. The
+    likelihood still has a supremum, in which the other arm's rows are certain.
+    """
+    result, design = fitted.estimate, fitted.model.encoder.designs[MEAN]
+    if not result.blind_spots:
+        return {}
+    place = fitted.model.layout[MEAN]
+    terms = [at for at in np.flatnonzero(result.unbounded[place]).tolist() if at or not design.has_intercept]
+    trusts_model = result.covariance.kind in ("hessian", "opg") and has_true_likelihood(fitted)
+    if not terms or len(terms) > MOST_TESTED or not trusts_model or design.basis is not None:
+        return {}
+    model = replace(fitted.model, encoder=replace(fitted.model.encoder, separations={}))
+    with np.errstate(all="ignore"):
+        first_pass, p_values = model.first_pass(model.encoder.batches(arranged(model, rows))), {}
+    for at in terms:
+        free = (result.free | result.unbounded) & np.isfinite(result.maximum)
+        free[place.start + at] = False
+        start = np.where(np.isinf(result.maximum), result.maximum, model.least_squares_start(first_pass, free))
+        objective = model.objective(first_pass.batches, start, first_pass.size)
+        restricted = model.search(free, first_pass.size).attempt(objective, start)
+        if not isinstance(restricted, NoMaximum) or restricted.reason in AT_SUPREMUM:
+            gain = result.loglik - (restricted.value + first_pass.sums.log_jacobian)
+            p_values[design.names[at]] = _p_value(fitted, max(2 * gain, 0.0))
+    return p_values
+
+
+def _p_value(fitted: Fitted, ratio: float) -> float:
+    covariance, test = fitted.estimate.covariance, TestResult.chi_squared("", "", "", ratio, 1)
+    if covariance.df == np.inf:
+        return test.p_value
+    # Which rows are censored is the evidence here, so every row counts, as in the linear model.
+    coefficients = np.count_nonzero(~fitted.estimate.omitted[fitted.model.layout[MEAN]])
+    df = max(observations(fitted) - int(coefficients), 1)
+    as_linear = replace(covariance, fitted_df=float(coefficients))
+    return test.referred_to_f(as_linear.likelihood_ratio_as_f(ratio, 1, df), df).p_value
+
+
+def with_adjusted(table: pd.DataFrame, family: list[str], adjust: str | None) -> pd.DataFrame:
+    """The table with `p_adjusted` after `p_value`. Rows that agree in the `family` columns are adjusted together."""
+    if adjust is None:
+        return table
+    check_choice("adjust", adjust, ADJUSTMENTS)
+    p_values, column = table["p_value"].to_numpy(float), np.full(len(table), np.nan)
+    for rows in table.groupby(family, dropna=False, sort=False).indices.values():
+        column[rows] = _adjusted(p_values[rows], adjust)
+    table.insert(table.columns.get_loc("p_value") + 1, "p_adjusted", column)
+    return table
+
+
+def _adjusted(p_values: Array, adjust: str) -> Array:
+    """As R's p.adjust. A missing p-value stays missing, and is not counted."""
+    order = np.argsort(p_values)[: np.count_nonzero(~np.isnan(p_values))]
+    ordered, count = p_values[order], len(order)
+    ranks = np.arange(1, count + 1)
+    if adjust == "fdr":
+        scaled = np.minimum.accumulate((ordered * count / ranks)[::-1])[::-1]
+    elif adjust == "holm":
+        scaled = np.maximum.accumulate(ordered * (count + 1 - ranks))
+    else:
+        scaled = ordered * count
+    result = np.full(len(p_values), np.nan)
+    result[order] = np.minimum(scaled, 1)
+    return result

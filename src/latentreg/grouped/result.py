@@ -1,0 +1,285 @@
+"""The fits of all groups, and their results side by side."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from operator import attrgetter
+from types import MappingProxyType
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from latentreg.docstrings import documented
+from latentreg.errors import EstimationError, printable
+from latentreg.families.limited import Seed
+from latentreg.fit import Fit, Names
+from latentreg.fitting.specify import Request
+from latentreg.grouped import describing, imputing
+from latentreg.grouped.fitting import GroupOutcome
+from latentreg.grouped.frames import NO_FIT, Groups
+from latentreg.grouped.p_values import with_adjusted
+from latentreg.grouped.rows import ByGroup
+from latentreg.grouped.saving import save_groups
+from latentreg.inference import imputation
+from latentreg.inference.fitted import Fitted
+from latentreg.inference.prediction import Target, finish_prediction, on_each_partition, prediction
+from latentreg.io.output import FilePath
+from latentreg.tables.groups import Key, in_order, names_of
+from latentreg.tables.keyed import beside_keys, shown
+from latentreg.tables.sources import attach_arrays
+from latentreg.text import frame_text
+
+
+@documented
+class GroupedFit:
+    """The result of `lr.by_group`. Index it by a group's value, or a tuple of them, for that group's fit."""
+
+    def __init__(self, template: Fitted, by: list[str], outcomes: dict[Key, GroupOutcome]) -> None:
+        self._template, self._by = template, by
+        self._outcomes = {key: outcomes[key] for key in in_order(list(outcomes))}
+        self._fitted = {key: outcome.fitted for key, outcome in self._outcomes.items() if outcome.fitted is not None}
+        self._groups = Groups(template, by, self._fitted)
+
+    @property
+    def fits(self) -> Mapping[Any, Fit]:
+        """The groups that have a fit, by their value or tuple of values."""
+        return MappingProxyType({shown(key): self[key] for key in self._fitted})
+
+    def __getitem__(self, key: Any) -> Fit:
+        outcome = self._outcomes[key if isinstance(key, tuple) else (key,)]
+        if outcome.fitted is None:
+            raise EstimationError(f"Group {key!r} has no fit. {outcome.problem}")
+        return Fit(outcome.fitted, outcome.tests)
+
+    def __len__(self) -> int:
+        return len(self._outcomes)
+
+    @property
+    def status(self) -> pd.DataFrame:
+        """A row for each group: whether it has a fit, its counts, and its error or notes."""
+        rows = []
+        for outcome in self._outcomes.values():
+            if outcome.fitted is None:
+                rows.append((False, outcome.rows, 0, 0, np.nan, outcome.problem))
+            else:
+                result = outcome.fitted.estimate
+                censored = result.counts.left + result.counts.right
+                rows.append((True, outcome.rows, result.counts.total, censored, result.loglik, " ".join(result.notes)))
+        return beside_keys(
+            self._by,
+            list(self._outcomes),
+            pd.DataFrame(rows, columns=["ok", "rows", "nobs", "censored", "loglik", "message"]),
+        )
+
+    def tidy(self, level: float = 0.95, *, adjust: str | None = None) -> pd.DataFrame:
+        """Every fitted group's parameters.
+
+        An unbounded slope, as of an analyte that is detected in one arm only, has no estimate. Its p-value is that of
+        the likelihood ratio.
+
+        Returns
+        -------
+        DataFrame
+            The grouping columns, and then those of `Fit.tidy`.
+        """
+        tables = {key: fitted.parameters.columns(level) for key, fitted in self._fitted.items()}
+        for key, table in tables.items():
+            for term, p_value in self._outcomes[key].unbounded_p_values.items():
+                table["p_value"][table["term"].index(term)] = p_value
+        names = ("equation", "term", "estimate", "std_error", "statistic", "p_value", "conf_low", "conf_high")
+        frame = pd.DataFrame(
+            {name: np.concatenate([table[name] for table in tables.values()] or [[]]) for name in names}
+        )
+        keys = [key for key, table in tables.items() for _ in table["term"]]
+        return beside_keys(self._by, keys, with_adjusted(frame, ["equation", "term"], adjust))
+
+    @property
+    def request(self) -> Request:
+        """The model's name, formula and options."""
+        return Fit(self._template).request
+
+    @property
+    def outcome(self) -> str:
+        """The outcome's name."""
+        return Fit(self._template).outcome
+
+    @property
+    def by(self) -> list[str]:
+        """The grouping columns."""
+        return list(self._by)
+
+    def save(self, path: FilePath) -> None:
+        """Write every group's model and status, without the data, as JSON for `lr.load`."""
+        if not self._fitted:
+            raise EstimationError(NO_FIT)
+        outcomes = dict(self._outcomes)
+        if self._template.own_source is not None:
+            for key, tests in self._groups.each(attrgetter("_tests"), None, {}, {}).items():
+                if isinstance(tests, Exception):
+                    raise tests
+                outcomes[key] = replace(outcomes[key], tests=tests)
+        save_groups(self._by, outcomes, path)
+
+    def __repr__(self) -> str:
+        status = self.status
+        heading = (
+            f"{self._template.model.title} by {', '.join(self._by)}: {status['ok'].sum():,} of {len(status):,} groups "
+            "fitted"
+        )
+        first = status.sort_values("ok", kind="stable").head(20)
+        first["message"] = [text if len(text) < 60 else text[:57] + "..." for text in first["message"]]
+        text = f"{printable(heading)}\n{frame_text(first)}"
+        return text if len(first) == len(status) else f"{text}\n... the rest is in .status"
+
+    def predict(
+        self,
+        data: Any = None,
+        kind: str = "latent",
+        *,
+        left: Any = None,
+        right: Any = None,
+        q: float | None = None,
+        value: float | None = None,
+    ) -> Any:
+        """Predict each row from its own group's fit.
+
+        Returns
+        -------
+        Series
+            With NaN where that group has none.
+        """
+        model = self._template.model
+        target = Target.of(model, kind, q, value)
+        source, given = attach_arrays(
+            self._template.source(data, left, right, *self._by), {"left": left, "right": right}
+        )
+        functions, columns = {}, dict.fromkeys(self._by)
+        for key, fitted in self._fitted.items():
+            limits = fitted.with_limits(source, given["left"], given["right"], model.needs_limits(kind))[1]
+            # A category can be known to other groups and new to this one, which must not stop them.
+            functions[key] = prediction(fitted, target, limits, True, None)
+            columns |= dict.fromkeys(functions[key].predictor.columns)
+        source.require(columns)
+        function = ByGroup(self._by, functions, {"estimate": np.nan, "undetermined": False})
+        frame = source.per_row(function, list(columns), {"estimate": float, "undetermined": bool}, cut=False)
+        return on_each_partition(frame, partial(finish_prediction, kind))
+
+    def margins(
+        self,
+        kind: str | None = None,
+        *,
+        variables: Names = None,
+        slope: str = "dydx",
+        at: Any = None,
+        by: Names = None,
+        data: Any = None,
+        weights: Any = None,
+        level: float = 0.95,
+        left: Any = None,
+        right: Any = None,
+        q: float | None = None,
+        value: float | None = None,
+        adjust: str | None = None,
+    ) -> pd.DataFrame:
+        """Each group's average marginal effects, over its own rows. By default, on a kind that all groups can give.
+
+        Returns
+        -------
+        DataFrame
+            The grouping columns, and then those of `Fit.margins`.
+        """
+        options = {"variables": variables, "slope": slope, "at": at, "by": by, "level": level, "q": q, "value": value}
+        table = self._averages(Fit.margins, kind, data, {"left": left, "right": right, "weights": weights}, options)
+        return with_adjusted(table, table.columns[len(self._by) : table.columns.get_loc("estimate")].tolist(), adjust)
+
+    def average_prediction(
+        self,
+        kind: str | None = None,
+        *,
+        at: Any = None,
+        by: Names = None,
+        data: Any = None,
+        weights: Any = None,
+        level: float = 0.95,
+        left: Any = None,
+        right: Any = None,
+        q: float | None = None,
+        value: float | None = None,
+    ) -> pd.DataFrame:
+        """Each group's mean prediction, over its own rows. By default, of a kind that all groups can give.
+
+        Returns
+        -------
+        DataFrame
+            The grouping columns, and then those of `Fit.average_prediction`.
+        """
+        options = {"at": at, "by": by, "level": level, "q": q, "value": value}
+        return self._averages(
+            Fit.average_prediction, kind, data, {"left": left, "right": right, "weights": weights}, options
+        )
+
+    def _averages(
+        self,
+        method: Callable[..., pd.DataFrame],
+        kind: str | None,
+        data: Any,
+        per_row: dict[str, Any],
+        options: dict[str, Any],
+    ) -> pd.DataFrame:
+        kind = kind or self._groups.default_kind_with(per_row["left"], per_row["right"])
+        return self._groups.stacked(method, data, per_row, {"kind": kind, **options})
+
+    def impute(
+        self,
+        seed: Seed = None,
+        *,
+        method: str = "draw",
+        data: Any = None,
+        flag: bool = False,
+        mean_above: Any = None,
+        upper: Any = None,
+    ) -> Any:
+        """Replace each censored value from its own group's fit.
+
+        Returns
+        -------
+        Series or DataFrame
+            As `Fit.impute` gives. Censored rows of a group without a fit are missing.
+        """
+        return imputing.impute(self._groups, data, method, [seed], flag, mean_above, upper)[0]
+
+    def imputations(
+        self, count: int, seed: Seed = None, *, data: Any = None, mean_above: Any = None, upper: Any = None
+    ) -> list[Any]:
+        """Completed outcomes for multiple imputation, each under its own draw of every group's parameters.
+
+        Returns
+        -------
+        list of Series
+            Each is like a result of `impute`.
+        """
+        seeds = imputation.seeds_for(count, seed)
+        return imputing.impute(self._groups, data, "draw", seeds, False, mean_above, upper, redraw=True)
+
+    def describe(
+        self,
+        statistics: Names = None,
+        *,
+        by: Names = None,
+        mean_above: Any = None,
+        upper: Any = None,
+        level: float = 0.95,
+        seed: Seed = None,
+        data: Any = None,
+    ) -> pd.DataFrame:
+        """Each group's statistics of the outcome without its limits, from its own fit.
+
+        Returns
+        -------
+        DataFrame
+            The grouping columns, and then those of `Fit.describe`.
+        """
+        within = [name for name in names_of(by) if name not in self._by]
+        options = {"statistics": statistics, "by": within, "level": level, "seed": seed}
+        return describing.describe(self._groups, data, mean_above, upper, options)

@@ -1,0 +1,256 @@
+"""Summaries of one censored column, and the rank test: against R, closed forms, and a known truth."""
+
+import json
+
+import dask.dataframe as dd
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+from scipy import stats
+from support import DATA, real
+
+import latentreg as lr
+from latentreg.cli import main
+
+CASES = json.loads((DATA / "summaries.json").read_text())
+FIGURES = ["estimate", "std_error", "conf_low", "conf_high"]
+EVERY = ["mean", "sd", "p20", "median", "p90", "gini", "top10"]
+# Times until an event, some of them censored from above, in two groups
+TIMES = pd.DataFrame(
+    {
+        "t": [3, 5, 5, 6, 8, 9, 9, 12, 15, 20, 4, 7, 7, 10, 11, 14, 18, 21, 25, 30],
+        "open": [0, 0, 1, 0, 1, 0, 0, 1, 0, 0, 0, 0, 1, 0, 0, 1, 0, 0, 1, 0],
+        "g": [1] * 10 + [2] * 10,
+    }
+)
+
+
+def summary(data, column="y", **options):
+    return lr.describe(column, data, **options).set_index("statistic")
+
+
+def censored(values, limits):
+    return pd.DataFrame({"y": np.maximum(values, limits), "nd": values < limits})
+
+
+def wells(n=60, seed=0):
+    random = np.random.default_rng(seed)
+    limits = random.choice([0.5, 1.0, 1.5], n)
+    return censored(random.lognormal(size=n).round(3), limits).assign(lod=limits, site=np.arange(n) % 2)
+
+
+def assert_same(one, other, rtol=1e-7):
+    np.testing.assert_allclose(one[FIGURES], other[FIGURES], rtol)
+
+
+@pytest.mark.parametrize("case", CASES, ids=[case["name"] for case in CASES])
+def test_agreement_with_envstats_and_nada(case):
+    data, options = real(case["data"]), case["options"]
+    by = options.get("by")
+    for method, names in (("km", ["mean", "sd", "median", "p90"]), ("ros", ["mean", "sd", "median"])):
+        table = summary(data, case["column"], statistics=names, method=method, **options)
+        for group, want in (case["values"]["groups"] if by else {None: case["values"]}).items():
+            rows = table[table[by] == group] if by else table
+            expected = np.array([want[f"{method}_{name}"] for name in names], dtype=float)
+            np.testing.assert_allclose(rows.estimate, expected, 1e-6)
+            assert (rows.note[rows.estimate.isna()].str.contains("among the non-detects")).all()
+            assert (set(rows.n), set(rows.n_censored)) == ({want["n"]}, {want["n_censored"]})
+            if method == "km":
+                assert rows.std_error["mean"] == pytest.approx(want["km_se_mean"], rel=1e-6)
+    if by:
+        test = lr.rank_test(f"{case['column']} ~ {by}", data, left_censored="censored")
+        want = case["values"]["peto_peto"]
+        assert (test.statistic, test.df, test.p_value) == pytest.approx((want["chi2"], want["df"], want["p"]), rel=1e-6)
+
+
+def test_censoring_from_above_agrees_with_r_survival():
+    table = summary(TIMES, "t", right_censored="open", statistics=["mean", "p30", "median", "p60"])
+    assert table.estimate.tolist() == pytest.approx([14.781423611, 9, 11, 18])
+    assert table.std_error["mean"] == pytest.approx(2.163629718 * (14 / 13) ** 0.5)
+    assert lr.rank_test("t ~ g", TIMES, right_censored="open").statistic == pytest.approx(1.811962864)
+
+
+def test_limits_on_both_sides_leave_the_quantiles_between_them_as_they_were():
+    y, names = np.random.default_rng(0).lognormal(size=200), ["p40", "median", "p60"]
+    table = summary({"y": y.clip(0.4, 3)}, left=0.4, right=3, statistics=[*names, "mean", "p1", "p99"])
+    assert_same(table.loc[names], summary({"y": y}, statistics=names, method="km"))
+    assert table.estimate[["mean", "p1", "p99"]].isna().all()
+    assert "largest values are censored" in table.note["mean"]
+
+
+@pytest.mark.parametrize(
+    ("method", "truth"),
+    [
+        ("lognormal", stats.lognorm(1.356291184, scale=np.exp(2.215904669))),
+        ("weibull", stats.weibull_min(1 / 1.309174829, scale=np.exp(2.819344603))),
+    ],
+)
+def test_a_distribution_has_the_statistics_of_survregs_estimates(method, truth):
+    table = summary(real("manganese"), "manganese", left_censored="censored", method=method, statistics=EVERY)
+    gini = truth.expect(lambda y: y * (2 * truth.cdf(y) - 1)) / truth.mean()
+    top = truth.expect(lb=truth.ppf(0.9)) / truth.mean()
+    np.testing.assert_allclose(
+        table.estimate, [truth.mean(), truth.std(), *truth.ppf([0.2, 0.5, 0.9]), gini, top], 1e-6
+    )
+
+
+@pytest.mark.parametrize("n", [3, 20, 400])
+def test_without_censoring_normal_limits_are_the_exact_ones(n):
+    y = np.random.default_rng(n).normal(10, 2, n)
+    mean, sd = y.mean(), y.std(ddof=1)
+    tolerance = mean + sd * stats.nct.ppf(0.95, n - 1, stats.norm.ppf(0.95) * n**0.5) / n**0.5
+    exact = [
+        mean + stats.t.ppf(0.95, n - 1) * sd / n**0.5,
+        tolerance,
+        sd * ((n - 1) / stats.chi2.ppf(0.05, n - 1)) ** 0.5,
+    ]
+    table = summary({"y": y}, method="normal", statistics=["mean", "p95", "sd"], bound="upper")
+    np.testing.assert_allclose(table.conf_high, exact, 1e-4)
+    logged = summary({"y": np.exp(y)}, method="lognormal", statistics="p95", bound="upper")
+    assert np.log(logged.conf_high.item()) == pytest.approx(tolerance, rel=1e-4)
+
+
+def test_limits_by_rank_are_the_binomial_order_statistics():
+    y = np.random.default_rng(0).lognormal(size=59)
+    options = {"left_censored": "nd", "method": "km"}
+    median, rank = summary(censored(y, 0.5), statistics="median", **options), int(stats.binom.ppf(0.025, 59, 0.5))
+    assert median[["conf_low", "conf_high"]].iloc[0].tolist() == np.sort(y)[[rank - 1, 59 - rank]].tolist()
+    # The largest value is a 95/95 tolerance limit from 59 values on, even if it is only a detection limit.
+    options |= {"statistics": "p95", "bound": "upper"}
+    assert summary(censored(y, 0.5), **options).conf_high.item() == y.max()
+    assert summary(censored(y, 99.5), **options).conf_high.item() == 99.5
+    short = summary(censored(y[1:], 0.5), **options)
+    assert np.isnan(short.conf_high.item()) and "Too few" in short.note.item()
+
+
+def test_a_column_without_non_detects_gets_the_ordinary_statistics():
+    y = pd.Series(np.random.default_rng(0).normal(size=30))
+    table = summary({"y": y})
+    np.testing.assert_allclose(table.estimate, [y.mean(), y.std(), y.median(), y.quantile(0.9)])
+    assert table.std_error["mean"] == pytest.approx(y.sem())
+
+
+def test_the_error_of_ros_is_near_its_jackknife():
+    data, options = wells(150), {"left_censored": "nd", "statistics": ["mean", "var_log"]}
+    without_each = pd.concat([data.drop(index=row).assign(row=row) for row in data.index])
+    replicates = lr.describe("y", without_each, by="row", **options).groupby("statistic", sort=False).estimate
+    np.testing.assert_allclose(summary(data, **options).std_error, replicates.std(ddof=0) * 149**0.5, 0.03)
+
+
+@pytest.mark.parametrize(
+    ("truth", "method", "count", "least"),
+    [
+        (stats.lognorm(1), None, 1000, 0.9),
+        (stats.gamma(1.43), None, 400, 0.9),
+        (stats.lognorm(1), "lognormal", 200, 0.92),
+    ],
+    ids=["lognormal", "gamma", "named"],
+)
+def test_the_upper_limit_of_a_small_samples_mean_covers(truth, method, count, least):
+    data = censored(truth.rvs(20 * count, random_state=1), truth.ppf(0.4)).assign(sample=np.arange(20 * count) // 20)
+    table = summary(data, left_censored="nd", by="sample", statistics="mean", method=method, bound="upper")
+    assert (table.conf_high > truth.mean()).mean() >= least
+    assert method or table.conf_high.median() < 2 * truth.mean()
+
+
+@pytest.mark.parametrize("method", [None, "km", "ros", "lognormal", "gamma"])
+def test_one_detected_value_gives_no_mean_and_two_alike_no_tight_interval(method):
+    for detected, reason in (([], "Every value"), (["3"], "Only one"), (["3", "3"], "are equal")):
+        row = summary({"y": ["<1"] * 15 + detected}, method=method).loc["mean"]
+        assert row[FIGURES].isna().all() and reason in row.note
+    row = summary({"y": ["<1"] * 18 + ["5", "5.01"]}, method=method).loc["mean"]
+    assert not row.conf_low > 0.5 and not row.conf_high < 1.4  # the least and the most that the sample's mean can be
+    if method is None:
+        assert row.method == "lognormal"
+
+
+@pytest.mark.parametrize("method", ["ros", "km", "gamma"])
+def test_marks_flags_limits_counts_and_units_agree(method):
+    data, options = wells(), {"method": method, "statistics": EVERY}
+    flagged = summary(data, left_censored="nd", **options)
+    marks = data.nd.map({True: "<", False: ""}) + data.y.astype(str)
+    assert_same(summary({"lead (ug/L)": marks}, "lead (ug/L)", **options), flagged)
+    assert_same(summary(data.assign(y=data.y.mask(data.nd, 0)), left="lod", **options), flagged)
+    counted = summary(data.assign(w=data.index % 3), left_censored="nd", frequency_weights="w", **options)
+    assert_same(counted, summary(data.loc[data.index.repeat(data.index % 3)], left_censored="nd", **options), 1e-5)
+    tiny = summary(data, "I(y * 1e-9)", left_censored="nd", **options)
+    assert_same(tiny.iloc[:5][FIGURES] * 1e9, flagged.iloc[:5], 1e-5)
+
+
+def test_every_kind_of_table_and_a_subset_give_one_answer(tmp_path):
+    data, options = wells(), {"left_censored": "nd", "by": "site"}
+    data.loc[3, "y"], data.loc[3, "nd"] = np.nan, False
+    table = summary(data, **options)
+    data.to_csv(tmp_path / "wells.csv")
+    for other in (pl.from_pandas(data), dd.from_pandas(data, 3), tmp_path / "wells.csv"):
+        assert_same(summary(other, **options), table)
+        assert lr.rank_test("y ~ site", other, left="lod") == lr.rank_test("y ~ site", data, left_censored="nd")
+    assert_same(summary(data, left_censored="nd", subset="site == 1"), table[table.site == 1])
+    assert table.n.tolist() == [30] * 4 + [29] * 4
+
+
+def test_a_survey_agrees_with_r_survey():
+    design = {"sampling_weights": "weight", "cluster": "psu", "strata": "stratum"}
+    table = summary(real("cps91"), "earnings", by="black", right=np.inf, statistics="mean", **design)
+    np.testing.assert_allclose(table[FIGURES[:2]], [[626.1973620, 5.808273968], [478.3589568, 15.463663138]], 1e-8)
+
+
+@pytest.mark.parametrize("method", ["km", "lognormal"])
+def test_repeating_the_rows_of_each_cluster_adds_no_precision(method):
+    data, options = wells(200), {"left_censored": "nd", "method": method, "statistics": ["mean", "p80"]}
+    once = summary(data.reset_index(), cluster="index", **options)
+    thrice = summary(pd.concat([data.reset_index()] * 3), cluster="index", **options)
+    np.testing.assert_allclose(thrice.std_error, once.std_error, 0.02)
+    ones = 1 - np.eye(200)
+    weighted = data.assign(w=1).join(pd.DataFrame(ones * 200 / 199).add_prefix("r"))
+    replicates = {"sampling_weights": "w", "replicate_weights": r"r\d+", "replicate_multiplier": 199 / 200}
+    np.testing.assert_allclose(summary(weighted, **replicates, **options).std_error, once.std_error, 0.05)
+
+
+def test_a_group_that_is_refused_does_not_stop_the_others():
+    data = wells()
+    data.loc[data.index[~data.nd & (data.site == 1)][0], "y"] = 0
+    with pytest.warns(lr.LatentRegWarning, match="1 of 2 groups"):
+        table = summary(data, left_censored="nd", by="site", method="lognormal", statistics="mean")
+    assert table.estimate.isna().tolist() == [False, True] and "is 0 in row" in table.note.iloc[1]
+
+
+@pytest.mark.parametrize(
+    ("column", "options", "message"),
+    [
+        ("np.minimum(earnings, 800)", {}, "pile up at 800"),
+        ("earnings", {"right": 2000}, "pile up at 1923"),
+        ("earning", {}, "Did you mean 'earnings'"),
+        ("earnings ~ age", {}, "first argument is a column"),
+        ("earnings", {"right": 1923, "method": "ros"}, "censored from above"),
+        ("earnings", {"method": "ros", "cluster": "age", "by": "black"}, "no sampling weights, clusters"),
+        ("earnings", {"method": "normal", "statistics": "gini"}, "can be negative"),
+        ("earnings", {"dist": "gamma"}, "method="),
+        ("earnings", {"statistics": "p100"}, "below 100"),
+        ("earnings", {"bound": "upper", "level": 0.05}, "between 0.5 and 1"),
+    ],
+)
+def test_refusals(column, options, message):
+    with pytest.raises(lr.DataError, match=message):
+        lr.describe(column, lr.example(), **options)
+
+
+def test_a_rank_test_refuses_what_it_cannot_compare():
+    data = wells().assign(x=np.arange(60) / 7)
+    for formula, message in (("y ~ 1", "define the groups"), ("y ~ x", "most of one row"), ("y ~ I(x > -1)", "form 1")):
+        with pytest.raises(lr.DataError, match=message):
+            lr.rank_test(formula, data, left_censored="nd")
+    with pytest.raises(lr.EstimationError, match="nothing to rank"):
+        lr.rank_test("y ~ site", data, left=1000)
+
+
+def test_the_command_line(capsys):
+    options = [str(DATA / "zinc.csv"), "--left-censored", "censored", "--json"]
+    assert main(["describe", *options, "zinc", "--by", "zone", "--statistics", "mean,p90", "--method", "km"]) == 0
+    printed = pd.DataFrame(json.loads(capsys.readouterr().out)["statistics"])
+    assert printed.estimate.tolist() == pytest.approx([22.82089552, 23, 21.61333333, 50])
+    assert main(["rank-test", *options, "zinc ~ zone"]) == 0
+    assert json.loads(capsys.readouterr().out)["statistic"] == pytest.approx(5.18345075)
+    assert main(["describe", *options, "zinc", "--mean-above", "3"]) == 2
+    assert "--mean-above needs a model" in capsys.readouterr().err
