@@ -58,6 +58,10 @@ class Fitted:
             )
             raise DataError(f"{name}= is not a choice of covariance. {advice or suggestion(name, VARIANCE_OPTIONS)}")
         own = dict(self.request.options)
+        if self.model.absorbed and ((own | dict(options)).get("small_sample") is False) != (
+            own.get("small_sample") is False
+        ):
+            raise DataError("With absorbed effects, small_sample= changes the estimates, so fit again.")
         if options.get("vcov", "bootstrap") != "bootstrap":
             if "cluster" in own and "cluster" not in options:
                 raise DataError(

@@ -17,7 +17,14 @@ from latentreg.arrays import Array, PerRow
 from latentreg.errors import DataError
 from latentreg.families.limited import Censored, Distribution
 from latentreg.inference.fitted import Fitted
-from latentreg.inference.prediction import Target, on_each_partition, row_forms, spread_over, without_undetermined
+from latentreg.inference.prediction import (
+    Target,
+    on_each_partition,
+    refuse_absorbed,
+    row_forms,
+    spread_over,
+    without_undetermined,
+)
 from latentreg.inference.predictor import Encoded, Predictor
 from latentreg.likelihoods.derivatives import Predictors
 from latentreg.likelihoods.location_scale import SCALE
@@ -166,6 +173,7 @@ def prediction_intervals(fitted: Fitted, data: Any, target: Target, left: Any, r
         raise DataError(f"{model.title} describes no distribution, so it has no interval for a new value.")
     if kind not in KINDS:
         raise DataError(f'A new value is of kind="latent" (without limits) or kind="observed", not {kind!r}.')
+    refuse_absorbed(model)
     critical_value(level)  # a bad level is an error now, even where the result is lazy
     like = "quantile" if kind == "latent" else kind
     source, limits = fitted.with_limits(data, left, right, model.needs_limits(like))

@@ -157,6 +157,8 @@ class _Sections:
         return [_paragraph(words), _frame(table.drop(columns="statistic"))]
 
     def _diagnostics(self) -> list[str]:
+        if self.fitted.model.absorbed:
+            return [_paragraph("Its assumptions are not tested beside absorbed effects. See the plots.", "note")]
         diagnosis = diagnose(self.fitted, "expected")
         advice = "".join(f"<li>{escape(printable(self.reword(line)))}</li>" for line in diagnosis.advice)
         table = [_frame(diagnosis.tidy().drop(columns=["method", "df"]))] if diagnosis.tests else []

@@ -18,6 +18,7 @@ from latentreg.inference.wald import TestResult
 from latentreg.likelihoods.location_scale import MEAN
 from latentreg.options import Form
 from latentreg.sample.limits import LEFT, RIGHT
+from latentreg.solve.absorbed.levels import places_of
 from latentreg.text import Text, aligned, df_text, number_text, p_value_text
 from latentreg.variance.covariance import Covariance
 
@@ -56,14 +57,29 @@ def _left_out_text(left_out: dict[str, int]) -> str:
     return f"{sum(left_out.values()):,} ({reasons})" if reasons else "0"
 
 
-def _reference_text(covariance: Covariance) -> str:
+def _absorbed_texts(fitted: Fitted) -> dict[str, str]:
+    absorbed, found, texts = fitted.model.encoder.absorbed, fitted.estimate.absorbed, {}
+    if absorbed is None or found is None:
+        return {}
+    for factor, place in zip(absorbed.factors, places_of(absorbed.counts), strict=True):
+        kept = int(found.is_fitted[place].sum())
+        removed = f", and {factor.count - kept:,} more that are wholly at a limit" if kept < factor.count else ""
+        texts[f"Absorbed {printable(factor.name)}"] = f"{kept:,} levels{removed}"
+    return texts | {"Corrections": ", ".join(fitted.estimate.covariance.corrections)}
+
+
+def _reference_text(covariance: Covariance, with_corrections: bool) -> str:
     """The reference distribution, and any correction for a small sample."""
     if covariance.df == np.inf:
         return "" if covariance.kind == "none" else "z and chi-square"
     degrees = f"{df_text(covariance.df)} df"
     if covariance.between is not None:
         degrees += f" within groups and {df_text(covariance.between.df)} between them"
-    corrections = f"; for a small sample, {', '.join(covariance.corrections)}" if covariance.corrections else ""
+    corrections = (
+        f"; for a small sample, {', '.join(covariance.corrections)}"
+        if covariance.corrections and with_corrections
+        else ""
+    )
     return f"t with {degrees}{corrections}"
 
 
@@ -92,11 +108,12 @@ def facts(fitted: Fitted, as_ratios: bool = False) -> dict[str, str]:
         "Subset": sampling.subset,
         "Observations": counts_text(fitted),
         "Rows left out": _left_out_text(result.counts.left_out),
+        **_absorbed_texts(fitted),
         "Groups": integration
         and f"{integration.groups:,} of {sampling.group}, up to {max(integration.points)} quadrature points",
         "Weights": sampling.weights and f"{sampling.weights} ({'frequency' if sampling.frequency else 'sampling'})",
         "Standard errors": result.covariance.description,
-        "Tests": _reference_text(result.covariance),
+        "Tests": _reference_text(result.covariance, not model.absorbed),
         "Intervals": result.identification and result.identification.description,
     }
     return {name: printable(value) for name, value in found.items() if value}

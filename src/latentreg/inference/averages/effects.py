@@ -15,6 +15,7 @@ from latentreg.formula.design import Design, Values
 from latentreg.inference.prediction import Target
 from latentreg.inference.predictor import BLIND, Encoded, Predictor, constant
 from latentreg.likelihoods.derivatives import Derivatives
+from latentreg.likelihoods.location_scale import MEAN
 from latentreg.solve.matrix import Matrix
 from latentreg.solve.objective import per_row
 from latentreg.tables.columns import Labels
@@ -134,7 +135,9 @@ class BlockEffects:
     measure: Measure = PLAIN
 
     def _derivatives(self, kind: str, predictors: dict[str, PerRow], twice: bool = False) -> Derivatives:
-        function = Target(kind, self.target.at).function(self.predictor.model, self.encoded.limits)
+        function = self.encoded.over_draws(
+            Target(kind, self.target.at).function(self.predictor.model, self.encoded.limits)
+        )
         terms = self.predictor.derivatives(function, predictors, self.predictor.equations if twice else ())
         return logarithm(terms, kind) if self.measure.of_prediction else terms
 
@@ -148,11 +151,15 @@ class BlockEffects:
             name: designs[name].total(self._weighted(d)) if name in designs else self._weighted(d).sum()
             for name, d in first.items()
         }
-        return layout.vector(sums)
+        if MEAN not in designs or designs[MEAN].absorbed is None:
+            return layout.vector(sums)
+        return np.concatenate((layout.vector(sums), self._weighted(first.get(MEAN, 0.0)) @ designs[MEAN].absorbed))
 
     def _through(self, equation: str, columns: Matrix, term: PerRow) -> Array:
         """The gradient of term * (columns b) in one equation's coefficients."""
-        return self.predictor.model.layout.vector({equation: columns.total(self._weighted(term))})
+        gradient = np.zeros(self.predictor.gradient_size)
+        gradient[self.predictor.model.layout[equation]] = columns.total(self._weighted(term))
+        return gradient
 
     def level(self) -> RowEffects:
         terms = self._derivatives(self.target.kind, self.encoded.predictors)
@@ -193,7 +200,7 @@ class BlockEffects:
 
     def _slopes(self, terms: Derivatives, units: dict[str, float]) -> dict[str, RowEffects]:
         model = self.predictor.model
-        effects = dict.fromkeys(units, RowEffects(0.0, np.zeros(model.layout.size)))
+        effects = dict.fromkeys(units, RowEffects(0.0, np.zeros(self.predictor.gradient_size)))
         for name in (name for name in self.predictor.equations if name in terms.first):
             design = model.encoder.designs[name]
             bends = {other: h for (one, other), h in terms.second.items() if one == name}
@@ -273,7 +280,7 @@ class BlockEffects:
             gap = here[0].value - base[0].value
             # The amount part weighs the change by the mean of the two chances, so that the two parts add up.
             chance = (here[1].value + base[1].value) / 2 if self.target.kind == AMOUNT else 1.0
-            gradient = np.zeros(self.predictor.model.layout.size)
+            gradient = np.zeros(self.predictor.gradient_size)
             for sign, terms, changed in ((1, here, columns), (-1, base, base_columns)):
                 first = Derivatives(0.0, {name: sign * chance * d for name, d in terms[0].first.items()})
                 for of_chance in terms[1:]:

@@ -29,6 +29,7 @@ class Name(NamedTuple):
 # The average prediction; its range; and its values where sigma is at its confidence limits.
 LEVEL, LOWEST, HIGHEST = Name(), Name(part="lowest"), Name(part="highest")
 AT_SIGMA_LIMITS = (Name(part="low sigma"), Name(part="high sigma"))
+LEVEL_SHARES = ("absorbed", "levels")  # their key among the means
 
 
 @dataclass(frozen=True)
@@ -98,7 +99,7 @@ class GroupEffects:
 
     @property
     def _nothing(self) -> RowEffects:
-        return RowEffects(np.nan, np.zeros(len(self.predictor.theta)))
+        return RowEffects(np.nan, np.zeros(self.predictor.gradient_size))
 
     def _prediction(self, group: Group, encoded: Encoded) -> dict[Name, RowEffects]:
         model, level = self.predictor.model, self._level(self.target, group, encoded)
@@ -108,7 +109,7 @@ class GroupEffects:
             HIGHEST: np.broadcast_to(support.high, len(group.table)),
         }
         if self.sigma_limits is not None:
-            function = self.target.function(model, encoded.limits)
+            function = encoded.over_draws(self.target.function(model, encoded.limits))
             at_limit = self._at_limit(self.target, encoded)
             for name, theta in zip(AT_SIGMA_LIMITS, self.sigma_limits.thetas, strict=True):
                 values = function(model.layout.predictors(theta, encoded.designs))
@@ -153,7 +154,7 @@ class GroupEffects:
             return False
         design = encoder.designs[equation]
         variables = design.expressions[effect.name].variables if effect.name in design.expressions else [effect.name]
-        return bool(encoder.separations[equation].direction[design.columns_involving(variables)].any())
+        return bool(encoder.separations[equation].direction[: design.width][design.columns_involving(variables)].any())
 
     def _changes_by_encoding(self, target: Target, effect: Effect, group: Group) -> list[RowEffects]:
         """Contrasts as differences of predictions, for a factor whose level decides which rows are at their limit."""
@@ -176,6 +177,8 @@ def mean_totals(predictor: Predictor, group: Group) -> dict[Any, Any]:
         row = "" if gaps is None else f", such as {group.table.row(gaps)},"
         raise DataError(f"Some rows{row} lack a regressor or a known category, so the means are unknown. Pass data=.")
     sums: dict[Any, Any] = {None: weights.sum()}
+    if predictor.model.absorbed:
+        sums[LEVEL_SHARES] = weights @ encoded.designs[MEAN].absorbed
     for name in predictor.columns:
         if not isinstance(column := encoded.table[name], Labels):
             sums[name] = weights @ column.astype(float)
@@ -204,7 +207,7 @@ def at_means(wanted: GroupEffects, sums: dict[Any, Any]) -> dict[Name, RowEffect
         design = predictor.model.encoder.designs[equation]
         shares = {name: means[equation, name] for name in design.expressions if (equation, name) in means}
         values[equation] = design.values(table, [name for name in design.expressions if name not in shares]) | shares
-    encoded = predictor.assemble(table, values)
+    encoded = predictor.assemble(table, values, means.get(LEVEL_SHARES))
     found = replace(wanted, has_real_rows=False).of_encoded(Group((), table, None), encoded)
     if not predictor.keeps_blind and predictor.blind(encoded.designs) is not None:
         return {name: RowEffects(np.full(1, np.nan), effect.gradient) for name, effect in found.items()}

@@ -11,6 +11,7 @@ import pandas as pd
 
 from latentreg.arrays import Array
 from latentreg.errors import DataError, check_choice, listing, suggestion, warn
+from latentreg.inference import absorbed
 from latentreg.inference.averages.effects import MEASURES, Measure, RowEffects
 from latentreg.inference.averages.group_effects import (
     AT_SIGMA_LIMITS,
@@ -62,7 +63,7 @@ class Average(NamedTuple):
     name: Name
     value: float
     gradient: Array
-    sampling_variance: float  # from the regressors
+    sampling_variance: float  # from the regressors, and from any absorbed effects
 
 
 def _python_values(values: Any) -> Any:
@@ -86,7 +87,7 @@ def _grid(at: Any, known: list[str]) -> list[dict[str, Any]]:
 
 def _theta_for_averages(fitted: Fitted, kind: str) -> Array:
     """Estimated fixed effects carry just the noise that the uncorrected sigma lacks, so averages need that one."""
-    has_effects = fitted.model.encoder.designs[MEAN].fixed_effects.any()
+    has_effects = fitted.model.encoder.designs[MEAN].fixed_effects.any() and not fitted.model.absorbed
     return fitted.estimate.maximum if has_effects and kind != "quantile" else fitted.estimate.theta
 
 
@@ -129,10 +130,9 @@ class _Job:
         predictor = Predictor.of(fitted, model.equations_for(kind), limits, is_own, kind)
         is_additive = model.is_additive(kind) and not is_logarithm
         predictor = replace(predictor, theta=_theta_for_averages(fitted, kind), keeps_blind=is_additive)
+        predictor = absorbed.for_averages(fitted, predictor)
         fixed = over.at if isinstance(over.at, Mapping) else ()
-        needed = [
-            name for eq in predictor.equations for name in model.encoder.designs[eq].required if name not in fixed
-        ]
+        needed = [name for name in model.encoder.required(predictor.equations) if name not in fixed]
         job = cls(
             fitted, over, source, Population(model.encoder if is_own else None, weights, by, tuple(needed)), predictor
         )
@@ -149,6 +149,8 @@ class _Job:
 
     def averages(self, wanted: GroupEffects) -> list[Average]:
         found = []
+        if self.population.by and self.fitted.model.absorbed:
+            absorbed.refuse_many_groups(self.predictor, self.rows, self.population.by)
         for fixed in _grid(self.over.at, self.predictor.columns):
             here = replace(wanted, fixed=fixed)
             totals = (
@@ -162,7 +164,8 @@ class _Job:
             if not names:
                 return []
             sums = {key: np.array(list(effects.values())) / weight for key, (weight, effects) in totals.items()}
-            means = {key: Means(sums[key][:, 0], sums[key][:, 1:], totals[key][0]) for key in totals}
+            followed = {key: absorbed.through_effects(self.fitted, sums[key][:, 1:]) for key in totals}
+            means = {key: Means(sums[key][:, 0], followed[key][0], totals[key][0]) for key in totals}
             variances = None
             if self.over.is_whole_sample and not isinstance(self.over.at, str):
                 with np.errstate(all="ignore"):
@@ -172,7 +175,7 @@ class _Job:
             order = formula_order(self.predictor)
             for key in in_order(list(means)):
                 labels = dict(zip(self.population.by, key, strict=True)) | fixed
-                more = np.zeros(len(names)) if variances is None else variances[key]
+                more = followed[key][1] + (0 if variances is None else variances[key])
                 rows = zip(names, means[key].values, means[key].gradients, more, strict=True)
                 found += sorted((Average(labels, *row) for row in rows), key=lambda a: order.get(a.name.variable, 0))
         return found
@@ -192,7 +195,7 @@ def _inference(fitted: Fitted, averages: list[Average], level: float) -> tuple[d
     forms = forms_of(gradients)
     errors = covariance.std_errors(forms, np.array([average.sampling_variance for average in averages]))
     if not fitted.model.encoder.separations:  # with them, a prediction can be constant only for want of information
-        errors[[not average.gradient.any() for average in averages]] = 0
+        errors[[not (average.gradient.any() or average.sampling_variance) for average in averages]] = 0
     df = covariance.degrees_of_freedom(forms)
     columns = inference(values, np.where(np.isnan(values), np.nan, errors), level, df)
     columns |= fitted.parameters.widened(columns, gradients, level)

@@ -10,6 +10,7 @@ import pandas as pd
 from latentreg.arrays import Array
 from latentreg.errors import DataError, suggestion
 from latentreg.formula.factors import Categories
+from latentreg.inference.absorbed import completed
 from latentreg.inference.fitted import Fitted
 from latentreg.likelihoods.outcome import Outcome
 from latentreg.report.plots.style import MOST_LABELS
@@ -70,6 +71,8 @@ class Shown:
 
     @classmethod
     def of(cls, fitted: Fitted, rows: int = SAMPLE_ROWS) -> "Shown":
+        if fitted.model.absorbed:
+            completed(fitted, with_draws=False)  # from all rows, before the sample takes their place
         encoder, every = fitted.model.encoder, max(fitted.estimate.rows // rows, 1)
         table = concatenated(encoder.usable(fitted.source()).sum(partial(_sample_block, encoder.columns, every)))
         with np.errstate(all="ignore"):
