@@ -109,7 +109,7 @@ def with_one_draw(fitted: Fitted, predictor: Predictor, random: np.random.Genera
     free = fitted.estimate.free
     if (change := predictor.theta[free] - fitted.estimate.theta[free]).any():
         pull = found.information.border[:, free] @ change
-        effects -= Elimination(found.information.gram).solve(pull[:, None], FINE)[:, 0]
+        effects -= Elimination(found.information.gram).solve(pull, FINE)
     return _with_effects(fitted, predictor, effects)
 
 

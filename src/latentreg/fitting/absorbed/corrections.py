@@ -197,7 +197,7 @@ def _with_restricted_scale(short: Shortness, maximiser: Maximiser) -> Shortness:
         before: Found = rows.found
         climb = maximiser.climb(before.free, float(rows.weights.sum()))
         try:
-            maximum = climb.maximise(tilted, before.maximum.theta, before.maximum.effects, before.maximum.profile.pulls)
+            maximum = climb.maximise(tilted, before.maximum.theta, before.maximum.effects)
         except NoMaximum:
             break
         short = replace(short, rows=Profiled(sample, replace(before, maximum=maximum)))

@@ -17,12 +17,12 @@ from latentreg.solve.absorbed.elimination import Elimination, Experience, NotSol
 from latentreg.solve.absorbed.graph import Separated, find_separated
 from latentreg.solve.absorbed.newton import FINE, ROUGH, Climb, Maximum, Profile, profile_of
 from latentreg.solve.absorbed.objectives import (
-    CHUNK_ROWS,
     AbsorbedNormalTobit,
     AbsorbedRows,
     Information,
     cross_products,
 )
+from latentreg.solve.absorbed.threads import CHUNK_ROWS
 from latentreg.solve.linalg import Cholesky, independent_columns, null_space, submatrix
 from latentreg.solve.matrix import Matrix
 from latentreg.solve.newton import NoMaximum, Reason
@@ -41,22 +41,23 @@ class Within:
 
     products: Information  # of [X, y, D]
     profile: Profile
+    narrow_pulls: Array  # the narrower factors' part of the profile's
     independent: Array  # a mask of the columns of X
 
     @classmethod
     def of(cls, sample: AbsorbedSample, weights: Array, experience: Experience) -> "Within":
         products = cross_products(sample.columns[MEAN], sample.target, sample.levels, weights)
         solver, variation = Elimination(products.gram, experience), products.corner.diagonal()
-        profile = profile_of(products, solver, ROUGH)
+        reduced = solver.reduce(products.border, ROUGH, variation)
+        left, after_widest = products.corner - reduced.explained, variation - reduced.by_widest.diagonal()
         # The first column is the intercept, which the effects span.
-        left = profile.information[1:, 1:]
-        if (
-            not independent_columns(left, tolerance=SUSPECT).all()
-            or (left.diagonal() < SUSPECT * solver.unexplained(products.border, variation)[1:]).any()
-        ):
-            profile = profile_of(products, solver, FINE, profile.pulls)
+        if not independent_columns(left[1:, 1:], np.maximum(after_widest[1:], SPANNED * variation[1:]), SUSPECT).all():
+            reduced = solver.reduce(products.border, FINE, variation, reduced.rest)
+        profile = profile_of(products, solver, reduced)
         measure = np.concatenate(([np.inf], variation[1:-1]))
-        return cls(products, profile, independent_columns(profile.information[:-1, :-1], measure, SPANNED))
+        return cls(
+            products, profile, reduced.rest, independent_columns(profile.information[:-1, :-1], measure, SPANNED)
+        )
 
     @property
     def slopes(self) -> Array:
@@ -206,7 +207,7 @@ class Maximiser:
             usual, unit=lambda _: 1.0, escaped=lambda at: usual.escaped(-np.log(-at)), logarithmic=np.zeros_like(free)
         )
         try:
-            found = climb.maximise(self._normal_tobit(weights, within), phi, effects * rate, within.profile.pulls)
+            found = climb.maximise(self._normal_tobit(weights, within), phi, effects * rate, within.narrow_pulls)
         except NoMaximum as failure:
             raise NoMaximum(failure.reason, _from_olsen(failure.theta, origin), failure.value) from None
         sigma = -1 / found.theta[-1]

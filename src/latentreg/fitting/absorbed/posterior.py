@@ -73,9 +73,7 @@ class Sampler:
         predictors = model.layout.predictors(theta, whole.designs)
         self._sigma, self._places = float(np.exp(np.mean(predictors[SCALE]))), levels.pattern.places
         residuals = sample.rows.recorded.point - predictors[MEAN]
-        self._effects = Elimination(levels.gram(copies)).solve(levels.totals(residuals * copies)[:, None], ROUGH**2)[
-            :, 0
-        ]
+        self._effects = Elimination(levels.gram(copies)).solve(levels.totals(residuals * copies), ROUGH**2)
         sizes = levels.totals(copies)
         means = levels.totals(sample.columns[MEAN], copies) / np.where(sizes > 0, sizes, np.inf)[:, None]
         self._priors = [_Prior.of(means[place], sizes[place], self._sigma) for place in self._places]

@@ -72,8 +72,9 @@ class Profiled:
     @cached_property
     def columns(self) -> Array:
         """X~, as (rows, columns): how each row's mean moves with the slopes, when the effects follow."""
-        moved = self.sample.levels.spread(np.ascontiguousarray(self.found.maximum.profile.pulls[:, self.slopes]))
-        return np.subtract(self.sample.columns[MEAN], moved, out=moved)
+        return self.sample.levels.less_spread(
+            self.sample.columns[MEAN], self.found.maximum.profile.pulls[:, self.slopes]
+        )
 
     def in_others(self, derivatives: dict[str, Array]) -> Array:
         """From derivatives in each predictor to those in the other parameters, when the effects follow."""

@@ -13,8 +13,9 @@ from latentreg.likelihoods.outcome import taken
 from latentreg.sample.absorbed import Absorbed
 from latentreg.sample.batch import Batch, Piece
 from latentreg.sample.learning import machine_memory
-from latentreg.solve.absorbed.levels import Levels, each
-from latentreg.solve.absorbed.objectives import CHUNK_ROWS, AbsorbedRows
+from latentreg.solve.absorbed.levels import Levels
+from latentreg.solve.absorbed.objectives import AbsorbedRows
+from latentreg.solve.absorbed.threads import CHUNK_ROWS, each
 from latentreg.solve.blocks import Blocks
 from latentreg.solve.matrix import Matrix
 from latentreg.solve.objective import Rows

@@ -15,6 +15,7 @@ from latentreg.fitting.uncertainty.small_sample import FEW_CLUSTERS
 from latentreg.likelihoods.location_scale import MEAN, SCALE
 from latentreg.solve.absorbed.levels import numbered
 from latentreg.solve.absorbed.objectives import gram_of
+from latentreg.solve.absorbed.threads import by_chunks
 from latentreg.solve.blocks import LocalBlocks
 from latentreg.solve.linalg import independent_columns, submatrix
 from latentreg.solve.matrix import Matrix, grouping_operator
@@ -156,14 +157,17 @@ class AbsorbedSandwich:
 
     @cached_property
     def _gram(self) -> Array:
-        return gram_of(self._rows.columns, self._rows.curvatures)[np.ix_(self._free_columns, self._free_columns)]
+        return self._rows.found.maximum.profile.information[np.ix_(self._free_columns, self._free_columns)]
 
     @cached_property
     def _leverages(self) -> Array:
         """Each row's, on the slopes."""
         columns, inverse = self._rows.columns, np.zeros((self._rows.columns.shape[1],) * 2)
         inverse[np.ix_(self._free_columns, self._free_columns)] = np.linalg.inv(self._gram)
-        return np.asarray(np.einsum("nk,nk->n", columns @ inverse, columns) * self._rows.curvatures)
+        forms = by_chunks(
+            lambda rows: np.einsum("nk,nk->n", np.dot(columns[rows], inverse), columns[rows]), len(columns)
+        )
+        return np.asarray(np.concatenate(forms) * self._rows.curvatures)
 
     def _find_sole_rows(self) -> None:
         own = self._leverages / self._rows.sample.copies

@@ -17,8 +17,8 @@ from latentreg.fitting.absorbed.profiled import Profiled
 from latentreg.likelihoods.location_scale import MEAN, SCALE
 from latentreg.likelihoods.outcome import taken
 from latentreg.sample.limits import LEFT, RIGHT
-from latentreg.solve.absorbed.levels import each
-from latentreg.solve.absorbed.objectives import CHUNK_ROWS, gram_of
+from latentreg.solve.absorbed.objectives import gram_of
+from latentreg.solve.absorbed.threads import CHUNK_ROWS, each
 from latentreg.solve.blocks import add
 from latentreg.solve.matrix import grouping_operator
 

@@ -7,6 +7,7 @@ A their own block, that leaves S = A - B' diag^-1 B, which is built from cells a
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import combinations_with_replacement
+from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -14,6 +15,7 @@ from scipy import sparse
 from latentreg.arrays import Array, DenseOrSparse
 from latentreg.solve.absorbed.conjugate_gradients import Operator, conjugate_gradients, graph_preconditioner
 from latentreg.solve.absorbed.levels import LevelGram, Pair, places_of
+from latentreg.solve.absorbed.threads import together
 from latentreg.solve.linalg import Cholesky, as_dense, is_dense
 
 RIDGE = 1e-11  # of the diagonal: S is singular, and this outweighs its rounding error
@@ -33,6 +35,15 @@ class Experience:
     """What one solve passes on to the next."""
 
     is_poorly_connected: bool = False
+
+
+class Reduced(NamedTuple):
+    """Solutions x, one in each column, before the widest factor's part allows for the others'."""
+
+    widest: Array
+    rest: Array
+    by_widest: Array  # r'x, were there no other factor
+    explained: Array  # r'x
 
 
 def _rows_scaled(table: DenseOrSparse, factors: Array) -> DenseOrSparse:
@@ -63,42 +74,56 @@ class Elimination:
     def _of_others(self, values: Array) -> Array:
         return np.concatenate([values[:0], *(values[self._gram.pattern.places[factor]] for factor in self._others)])
 
-    def unexplained(self, right: Array, sizes: Array) -> Array:
-        """What the widest factor alone leaves of columns whose squares are `sizes`, and whose totals are `right`."""
-        own = right[self._gram.pattern.places[self._widest]]
-        return np.asarray(sizes - np.einsum("ij,ij,i->j", own, own, self._inverse))
-
-    def solve(self, right: Array, tolerance: float, start: Array | None = None, sizes: Array | None = None) -> Array:
-        """For each column of `right`, from a guess at the solution.
+    def reduce(self, right: Array, tolerance: float, sizes: Array | None = None, start: Array | None = None) -> Reduced:
+        """Solve for each column of `right`, as far as the narrower factors, from a guess at their part.
 
         Errors are measured in the norm that D'WD defines, and their squares against `sizes` less the part that the
         widest factor explains. By default, they are measured against the solution itself.
         """
-        places, solution = self._gram.pattern.places, np.empty(right.shape)
-        own = right[places[self._widest]]
-        widest = np.multiply(own, self._inverse[:, None], out=solution[places[self._widest]])
+        own = right[self._gram.pattern.places[self._widest]]
+
+        def eliminate() -> tuple[Array, Array, Array]:
+            widest = own * self._inverse[:, None]
+            return widest, np.dot(own.T, widest), self._of_others(right) - self._toward_others(widest)
+
         if not self._others:
-            return solution
-        reduced = self._of_others(right) - self._toward_others(widest)
-        explained = np.einsum("ij,ij->j", own, widest)
+            widest = own * self._inverse[:, None]
+            return Reduced(widest, right[:0], by_widest := np.dot(own.T, widest), by_widest)
+        (widest, by_widest, reduced), _ = together(eliminate, lambda: self._quick, rows=len(own))
         if sizes is None:
-            sizes = explained + np.einsum("ij,ij,i->j", reduced, reduced, 1 / self._diagonal)
+            sizes = by_widest.diagonal() + np.einsum("ij,ij,i->j", reduced, reduced, 1 / self._diagonal)
         else:
-            sizes = np.maximum(sizes - explained, RIDGE * np.abs(sizes))
-        rest = np.zeros(reduced.shape) if start is None else self._of_others(start)
+            sizes = np.maximum(sizes - by_widest.diagonal(), RIDGE * np.abs(sizes))
+        rest = np.zeros(reduced.shape) if start is None else start.copy()
         self._iterate(reduced, rest, tolerance**2 * sizes)
-        widest -= self._toward_widest(rest)
+        # In this form the error is the square of that of the solution, and the ridge has no part.
+        by_rest = rest.T @ (2 * reduced - self._times(rest) + self._ridge[:, None] * rest)
+        return Reduced(widest, rest, by_widest, by_widest + (by_rest + by_rest.T) / 2)
+
+    def expand(self, widest: Array, rest: Array) -> Array:
+        """The whole solution, from the two parts that `reduce` gives, or from any combination of their columns."""
+        if not self._others:
+            return widest
+        places, solution = self._gram.pattern.places, np.empty((len(widest) + len(rest), rest.shape[1]))
+        np.subtract(widest, self._toward_widest(rest), out=solution[places[self._widest]])
         for factor, place in self._places.items():
             solution[places[factor]] = rest[place]
         return solution
 
+    def solve(self, right: Array, tolerance: float) -> Array:
+        """For one vector, or each column of a matrix."""
+        widest, rest, *_ = self.reduce(right.reshape(len(right), -1), tolerance)
+        return self.expand(widest, rest).reshape(right.shape)
+
+    def _times(self, rest: Array) -> Array:
+        return self._times_built(rest) if self._is_worth_building else self._times_unbuilt(rest)
+
     def _iterate(self, right: Array, solution: Array, targets: Array) -> None:
-        matrix = self._times_built if self._is_worth_building else self._times_unbuilt
         if not self._experience.is_poorly_connected:
-            if conjugate_gradients(matrix, self._quick, right, solution, targets, QUICK_ITERATIONS):
+            if conjugate_gradients(self._times, self._quick, right, solution, targets, QUICK_ITERATIONS):
                 return
             self._experience.is_poorly_connected = True
-        if not conjugate_gradients(matrix, self._thorough, right, solution, targets, MOST_ITERATIONS):
+        if not conjugate_gradients(self._times, self._thorough, right, solution, targets, MOST_ITERATIONS):
             raise NotSolved
 
     def _toward_others(self, widest: Array) -> Array:

@@ -1,25 +1,21 @@
 """The dummies D of absorbed factors, held as each row's levels. Effects are one vector, factor after factor."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate, combinations
-from typing import TypeVar
 
 import numpy as np
 import pandas as pd
 from scipy import sparse
 
 from latentreg.arrays import Array, DenseOrSparse
-from latentreg.solve.blocks import in_parallel
+from latentreg.solve.absorbed.threads import by_chunks, each
 from latentreg.solve.matrix import grouping_operator
 
 SMALL_RANGE = 4  # for each row: integers in a range so small are numbered through a table, without hashing
 DENSE_CELLS = 1.5  # for each row: a crossing with no more cells than this is kept whole
-THREADED_ROWS = 50_000  # with fewer, threads cost more than they save
 
-T = TypeVar("T")
-U = TypeVar("U")
 Pair = tuple[int, int]  # of factors
 
 
@@ -60,8 +56,9 @@ class Crossing:
         cells = down * shape[1] + across
         if shape[0] * shape[1] <= DENSE_CELLS * len(cells):
             return cls(shape), cells
-        positions, distinct = numbered(cells)
-        return cls(shape, distinct), positions
+        is_new = np.append(True, cells[1:] != cells[:-1])  # a panel's rows come in runs, and each run is hashed once
+        positions, distinct = numbered(cells[is_new])
+        return cls(shape, distinct), positions.take(np.cumsum(is_new) - 1)
 
     @property
     def size(self) -> int:
@@ -170,6 +167,18 @@ class Levels:
         """D a: the sum of each row's effects. Each column of a matrix is one a."""
         return np.asarray(self._dummies @ effects)
 
+    def less_spread(self, columns: Array, effects: Array) -> Array:
+        """X - D C, for X as (rows, columns)."""
+        result, own = np.empty(columns.shape), [np.ascontiguousarray(effects[place]) for place in self.pattern.places]
+
+        def fill(rows: slice) -> None:
+            result[rows] = columns[rows]
+            for codes, of_levels in zip(self.codes, own, strict=True):
+                result[rows] -= of_levels.take(codes[rows], axis=0, mode="clip")
+
+        by_chunks(fill, len(self))
+        return result
+
     def totals(self, values: Array, weights: Array | None = None) -> Array:
         """D'W v: each level's sum of the values, or of each of their columns."""
         if weights is None:
@@ -183,8 +192,3 @@ class Levels:
         crossings = self.pattern.crossings
         cells = {pair: np.bincount(own, weights, crossings[pair].size) for pair, own in self.cells.items()}
         return LevelGram(self.pattern, self.totals(weights), cells)
-
-
-def each(function: Callable[[T], U], items: Sequence[T], rows: int) -> list[U]:
-    """`function` of each item, on threads if each takes a pass over many rows."""
-    return list((in_parallel if rows >= THREADED_ROWS and len(items) > 1 else map)(function, items))

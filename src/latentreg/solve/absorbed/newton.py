@@ -3,17 +3,18 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 
 from latentreg.arrays import Array
-from latentreg.solve.absorbed.elimination import Elimination, Experience, NotSolved
+from latentreg.solve.absorbed.elimination import Elimination, Experience, NotSolved, Reduced
 from latentreg.solve.absorbed.objectives import Evaluation, Information, Objective
 from latentreg.solve.linalg import ascent_solver, submatrix
-from latentreg.solve.newton import LONGEST_LOG_STEP, MOST_ITERATIONS, NoMaximum, Reason, shortened
+from latentreg.solve.newton import LONGEST_LOG_STEP, MOST_ITERATIONS, NEARLY_CONVERGED, NoMaximum, Reason, shortened
 
-CONVERGED = 1e-12  # this decrement leaves six good digits in the standard errors, and the last step adds to the rest
 ROUGH, FINE = 1e-2, 1e-6  # the accuracy of a step's own solves: far from the maximum, and at it
+NEAR = 1e-6  # after a step with a smaller decrement, the next may be the last
 REACH = 2.0  # in sigmas: about the longest first step of an effect. The reach then grows with the way that it has come
 
 
@@ -25,11 +26,9 @@ class Profile:
     pulls: Array  # (levels, parameters): the best effects fall by these for a unit rise in each parameter
 
 
-def profile_of(whole: Information, solver: Elimination, tolerance: float, start: Array | None = None) -> Profile:
-    pulls = solver.solve(whole.border, tolerance, start, whole.corner.diagonal())
-    # In this form the error is the square of that of the pulls.
-    explained = pulls.T @ (2 * whole.border - whole.gram.dot(pulls))
-    return Profile(whole.corner - (explained + explained.T) / 2, pulls)
+def profile_of(whole: Information, solver: Elimination, reduced: Reduced) -> Profile:
+    """From the border, reduced."""
+    return Profile(whole.corner - reduced.explained, solver.expand(reduced.widest, reduced.rest))
 
 
 @dataclass(frozen=True)
@@ -46,7 +45,8 @@ class _Step:
     theta: Array
     effects: Array
     gain: float  # twice what the step promises
-    profile: Profile
+    border: Reduced
+    profile: Callable[[], Profile]
     is_concave: bool
 
 
@@ -62,50 +62,53 @@ class Climb:
     experience: Experience = field(default_factory=Experience)
 
     def maximise(self, objective: Objective, theta: Array, effects: Array, pulls: Array | None = None) -> Maximum:
-        """Climb from a start. `pulls` is a guess at those of the profile there."""
+        """Climb from a start. `pulls` is a guess at those of the narrower factors there."""
         at, start, tolerance = objective(theta, effects), effects, ROUGH
         if not math.isfinite(at.value):
             raise NoMaximum(Reason.ZERO_AT_START, theta)
         for _ in range(MOST_ITERATIONS):
-            # Where a level's likelihood is nearly straight, Newton's step would throw it far away. This extra
-            # curvature holds it within reach, and vanishes at the maximum.
-            damping = np.abs(at.effects_gradient) / (REACH * self.unit(theta) + np.abs(effects - start))
+            # Where a level's likelihood is nearly straight, Newton's step would throw it far away. Its curvature
+            # counts as at least this, which holds it within reach, and vanishes at the maximum.
+            least = np.abs(at.effects_gradient) / (REACH * self.unit(theta) + np.abs(effects - start))
             try:
-                step = self._step(at, damping, tolerance, pulls)
+                step = self._step(at, least, tolerance, pulls)
             except (np.linalg.LinAlgError, NotSolved) as failure:
                 reason = Reason.UNSETTLED if isinstance(failure, NotSolved) else Reason.NO_CURVATURE
                 raise NoMaximum(reason, theta, at.value) from None
-            decrement, pulls = abs(step.gain) / self.size, step.profile.pulls
-            if decrement < CONVERGED and tolerance == FINE:
+            decrement, pulls = abs(step.gain) / self.size, step.border.rest
+            if decrement < NEARLY_CONVERGED and tolerance == FINE:
                 if not step.is_concave:
                     raise NoMaximum(Reason.FLAT, theta, at.value)
                 top = at.value + step.gain / 2
-                return Maximum(theta + step.theta, effects + step.effects, top, step.profile, step.theta)
-            tolerance = FINE if decrement < FINE else ROUGH
+                return Maximum(theta + step.theta, effects + step.effects, top, step.profile(), step.theta)
+            tolerance = FINE if decrement < NEAR else ROUGH
             theta, effects, at = self._line_search(objective, theta, effects, at, step)
             if self.escaped(theta):
                 raise NoMaximum(Reason.EDGE, theta, at.value)
         raise NoMaximum(Reason.UNSETTLED, theta, at.value)
 
-    def _step(self, at: Evaluation, damping: Array, tolerance: float, pulls: Array | None) -> _Step:
+    def _step(self, at: Evaluation, least: Array, tolerance: float, pulls: Array | None) -> _Step:
         try:
-            return self._step_under(at.information(False), at, damping, tolerance, pulls)
+            return self._step_under(at.information(False), at, least, tolerance, pulls)
         except np.linalg.LinAlgError:  # heavy tails give some levels a negative curvature
-            return self._step_under(at.information(True), at, damping, tolerance, pulls)
+            return self._step_under(at.information(True), at, least, tolerance, pulls)
 
     def _step_under(
-        self, whole: Information, at: Evaluation, damping: Array, tolerance: float, pulls: Array | None
+        self, whole: Information, at: Evaluation, least: Array, tolerance: float, pulls: Array | None
     ) -> _Step:
-        whole = replace(whole, gram=replace(whole.gram, diagonal=whole.gram.diagonal + damping))
+        whole = replace(whole, gram=replace(whole.gram, diagonal=np.maximum(whole.gram.diagonal, least)))
         solver = Elimination(whole.gram, self.experience)
-        profile = profile_of(whole, solver, tolerance, pulls)
-        of_effects = solver.solve(at.effects_gradient[:, None], ROUGH**2)[:, 0]
+        border = solver.reduce(whole.border, tolerance, whole.corner.diagonal(), pulls)
+        gradient = solver.reduce(at.effects_gradient[:, None], ROUGH**2)
         step, repaired = np.zeros(len(self.free)), False
         if self.free.any():
-            of_parameters, repaired = ascent_solver(submatrix(profile.information, self.free))
-            step[self.free] = of_parameters.solve((at.gradient - at.effects_gradient @ profile.pulls)[self.free])
-        of_effects = of_effects - profile.pulls @ step
-        return _Step(step, of_effects, step @ at.gradient + of_effects @ at.effects_gradient, profile, not repaired)
+            of_parameters, repaired = ascent_solver(submatrix(whole.corner - border.explained, self.free))
+            pull = solver.expand(gradient.widest, gradient.rest)[:, 0] @ whole.border
+            step[self.free] = of_parameters.solve((at.gradient - pull)[self.free])
+        parts = (own - of_border @ step[:, None] for own, of_border in zip(gradient[:2], border[:2], strict=True))
+        of_effects = solver.expand(*parts)[:, 0]
+        gain = step @ at.gradient + of_effects @ at.effects_gradient
+        return _Step(step, of_effects, gain, border, partial(profile_of, whole, solver, border), not repaired)
 
     def _line_search(
         self, objective: Objective, theta: Array, effects: Array, at: Evaluation, step: _Step

@@ -12,11 +12,10 @@ from latentreg.arrays import Array, PerRow
 from latentreg.families.laws import LOG_ROOT_TWO_PI
 from latentreg.likelihoods.derivatives import Derivatives, Predictors
 from latentreg.likelihoods.outcome import taken
-from latentreg.solve.absorbed.levels import LevelGram, Levels, each
+from latentreg.solve.absorbed.levels import LevelGram, Levels
+from latentreg.solve.absorbed.threads import by_chunks, each, together
 from latentreg.solve.matrix import Matrix
 from latentreg.solve.objective import Layout, Part, chain_rule, per_row
-
-CHUNK_ROWS = 32_768  # arrays of so many rows stay in the cache
 
 
 @dataclass(frozen=True)
@@ -47,25 +46,21 @@ Objective = Callable[[Array, Array], Evaluation]  # of the parameters and the ef
 
 def gram_of(columns: Array, weights: Array) -> Array:
     """X'WX, for X as (rows, columns)."""
-    gram = np.zeros((columns.shape[1],) * 2)
-    for start in range(0, len(weights), CHUNK_ROWS):
-        chunk = columns[start : start + CHUNK_ROWS].T
-        gram += np.dot(chunk * weights[start : start + CHUNK_ROWS], chunk.T)
-    return gram
+    grams = by_chunks(lambda rows: np.dot(columns[rows].T, columns[rows] * weights[rows, None]), len(weights))
+    return sum(grams, np.zeros((columns.shape[1],) * 2))
 
 
 def cross_products(columns: Array, target: Array, levels: Levels, weights: Array) -> Information:
     """Those of [X, y, D], for X as (rows, columns)."""
     weighted = target * weights
 
-    def corner() -> Array:
-        moments = np.dot(weighted, columns)[None]
-        return np.block([[gram_of(columns, weights), moments.T], [moments, np.dot(weighted, target)]])
+    moments = np.dot(weighted, columns)[None]
+    corner = np.block([[gram_of(columns, weights), moments.T], [moments, np.dot(weighted, target)]])
 
     def border() -> Array:
         return np.column_stack((levels.totals(columns, weights), levels.totals(weighted)))
 
-    return Information(*each(lambda job: job(), (corner, border, lambda: levels.gram(weights)), len(levels)))
+    return Information(corner, *together(border, lambda: levels.gram(weights), rows=len(levels)))
 
 
 @dataclass(frozen=True)
@@ -127,14 +122,13 @@ class AbsorbedRows:
             sums = chain_rule(Derivatives(0.0, {}, second), self.designs, self.weights, count)
             return -self.layout.matrix(sums), self.levels.gram(-second[own] * self.weights)
 
-        _, (corner, gram) = each(lambda job: job(), (fill_border, corner_and_gram), count)
+        _, (corner, gram) = together(fill_border, corner_and_gram, rows=count)
         return Information(corner, border, gram)
 
 
 def _part_derivatives(predictors: Predictors, part: Part) -> Derivatives:
     own = {name: taken(values, part.rows.place_numbers) for name, values in predictors.items()}
-    with np.errstate(all="ignore"):  # overflow at a trial point is routine, and a thread has its own setting
-        return part.likelihood(own, part.rows.recorded, True)
+    return part.likelihood(own, part.rows.recorded, True)
 
 
 @dataclass(frozen=True)
