@@ -56,6 +56,19 @@ def test_one_new_value_in_twenty_lies_above_a_ninety_percent_interval(name, kind
     assert (new[column] < ends.pred_low).mean() < 0.06
 
 
+@pytest.mark.parametrize("model", ["truncated", "two-part"])
+def test_it_covers_what_is_recorded_between_a_threshold_and_a_cap(model):
+    data, new = (rows.assign(y=rows.latent.clip(0, 3)) for rows in (world(20_000, seed=2), NEW))
+    if model == "truncated":
+        fit, new = lr.tobit("y ~ x + g", data, right=3, truncate_below=0), new[new.y > 0]
+    else:
+        fit = lr.hurdle("y ~ x + g", data, left=0, right=3)
+    ends = ends_of(fit, new, "observed", level=0.8)
+    assert ends.pred_low.min() >= 0 and ends.pred_high.max() == 3
+    assert (new.y > ends.pred_high)[ends.pred_high < 3].mean() == pytest.approx(0.1, abs=0.015)
+    assert (new.y < ends.pred_low)[ends.pred_low > 0].mean() == pytest.approx(0.1, abs=0.015)
+
+
 def test_a_recorded_value_stays_within_its_limits():
     fit = fit_named("tobit", DATA)
     pd.testing.assert_frame_equal(ends_of(fit, NEW, "observed", right=2), ends_of(fit, NEW).clip(0, 2))

@@ -1,18 +1,22 @@
 """Average predictions along one regressor, alone or over the data."""
 
 import warnings
+from collections.abc import Callable
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
-from latentreg.arrays import Array
+from latentreg.arrays import Array, PerRow
 from latentreg.errors import DataError, LatentRegWarning
+from latentreg.inference import absorbed
 from latentreg.inference.averages import margins
 from latentreg.inference.fitted import Fitted
 from latentreg.inference.intervals import CHANCES
 from latentreg.inference.prediction import Target
 from latentreg.inference.predictor import Predictor, constant
+from latentreg.likelihoods.derivatives import Predictors
 from latentreg.likelihoods.location_scale import MEAN
 from latentreg.likelihoods.selection import INDEX
 from latentreg.report.plots.rows import Shown, Variable
@@ -58,19 +62,33 @@ def _curve(shown: Shown, variable: Variable, target: Target, level: float = 0.95
         return margins.average_predictions(shown.fitted, target, over, level)
 
 
-def _least_squares_curve(shown: Shown, variable: Variable) -> Array:
-    model = shown.fitted.model
-    theta = shown.fitted.estimate.theta.copy()
-    theta[model.layout[MEAN]] = shown.fitted.estimate.least_squares
-    predictor = Predictor(model, theta, (MEAN,), Limits(), lenient=True)
+def _averages(shown: Shown, variable: Variable, predictor: Predictor, of: Callable[[Predictors], PerRow]) -> Array:
+    """The mean over the rows of a function on the model's scale, at each value, in the outcome's units."""
 
     def average(value: Any) -> float:
         encoded = predictor.encode(shown.table.with_columns({variable.name: constant(value, len(shown.table))}))
-        values = np.exp(encoded.predictors[MEAN]) if model.encoder.rule.logged else encoded.predictors[MEAN]
+        if encoded.undetermined is not None or not len(encoded.table):
+            return np.nan
         weights = shown.weights[shown.table.places_of(encoded.table)]
-        return float(np.sum(values * weights) / weights.sum()) if len(weights) else np.nan
+        return float(np.sum(of(encoded.predictors) * weights) / weights.sum())
 
-    return np.array([average(value) for value in variable.grid])
+    averages = np.array([average(value) for value in variable.grid])
+    return np.exp(averages) if predictor.model.encoder.rule.logged else averages
+
+
+def _least_squares_curve(shown: Shown, variable: Variable) -> Array:
+    model, theta = shown.fitted.model, shown.fitted.estimate.theta.copy()
+    theta[model.layout[MEAN]] = shown.fitted.estimate.least_squares
+    return _averages(shown, variable, Predictor(model, theta, (MEAN,), Limits(), lenient=True), itemgetter(MEAN))
+
+
+def _geometric_medians(shown: Shown, variable: Variable) -> Array:
+    """On a logarithmic axis, a plain average of the rows' medians would lie above the middle of their cloud."""
+    model = shown.fitted.model
+    predictor = absorbed.for_averages(
+        shown.fitted, Predictor.of(shown.fitted, model.equations_for("median"), Limits(), True)
+    )
+    return _averages(shown, variable, predictor, lambda predictors: np.log(model.predict("median", predictors, {})))
 
 
 def _line(ax: "Axes", variable: Variable, values: Any, **style: Any) -> None:
@@ -110,8 +128,11 @@ def _fitted_line(ax: "Axes", few: Shown, variable: Variable) -> None:
     model, estimate = few.fitted.model, few.fitted.estimate
     has_mean = not model.encoder.rule.logged and model.has_mean(model.layout.predictors(estimate.theta, {}))
     kind = "latent" if has_mean else "median"
-    values, name = _curve(few, variable, Target(kind))["estimate"], model.centre_name(kind)
-    name = name if model.needs_limits(kind) else f"latent {name}"
+    name = model.centre_name(kind) if model.needs_limits(kind) else f"latent {model.centre_name(kind)}"
+    if model.encoder.rule.logged and not model.needs_limits(kind):
+        values = pd.Series(_geometric_medians(few, variable))
+    else:
+        values = _curve(few, variable, Target(kind))["estimate"]
     if values.isna().all() and not estimate.unknown_limits:  # rows that never leave a limit make that one infinite
         values, name = _curve(few, variable, Target("observed"))["estimate"], "recorded mean"
     if values.notna().any():

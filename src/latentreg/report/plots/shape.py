@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 UNSHOWN_TAIL = 0.02  # of a typical row's distribution, where the histogram reaches beyond the recorded values
+MOST_UNSEEN_RANGE = 1e3  # below the lowest limit: a gamma's lower tail can span dozens of decades
 
 
 class _Rows(NamedTuple):
@@ -91,7 +92,8 @@ def _with_censored_rows_spread(shown: Shown, ax: "Axes") -> None:
     law, exact = model.distribution(rows.predictors, rows.encoded.limits), side == 0
     low, high = np.quantile(y, [0.001, 0.999])
     if (side == LEFT).any():
-        low = min(low, np.median(law.ppf(UNSHOWN_TAIL)))
+        furthest = low / MOST_UNSEEN_RANGE if model.encoder.rule.logged else -np.inf
+        low = min(low, max(np.median(law.ppf(UNSHOWN_TAIL)), furthest))
     if (side == RIGHT).any():
         high = max(high, np.median(law.ppf(1 - UNSHOWN_TAIL)))
     edges = _edges((low, high), y, model.encoder.rule.logged)
