@@ -11,7 +11,7 @@ import numpy as np
 from latentreg.arrays import Array, PerRow
 from latentreg.errors import DataError, check_choice, warn
 from latentreg.fitting.model import Model
-from latentreg.fitting.predictive import RowLimits
+from latentreg.fitting.predictive import RowLimits, or_infinite
 from latentreg.inference.fitted import Fitted
 from latentreg.inference.intervals import SigmaLimits, Support, interval
 from latentreg.inference.predictor import Encoded, Predictor
@@ -136,7 +136,9 @@ class Prediction:
         if (limits := confidence.sigma_limits) is not None:
             moved = model.layout.predictors(self.predictor.theta + limits.step, encoded.designs)
             shared = sum(slope * (moved[name] - encoded.predictors[name]) for name, slope in terms.first.items())
-            low, high = (function(model.layout.predictors(theta, encoded.designs)) for theta in limits.thetas)
+            low, high = (
+                or_infinite(function, model.layout.predictors(theta, encoded.designs)) for theta in limits.thetas
+            )
             along_sigma = (shared, low, high)
         support = Support.of(model, self.target.kind, encoded.limits)
         return {

@@ -8,6 +8,7 @@ import numpy as np
 
 from latentreg.arrays import Array, PerRow
 from latentreg.errors import DataError
+from latentreg.fitting.predictive import or_infinite
 from latentreg.inference.averages.effects import AMOUNT, PLAIN, BlockEffects, Effect, Measure, RowEffects, logarithm
 from latentreg.inference.averages.population import Group
 from latentreg.inference.averages.variables import Variables, is_same_in_every_row
@@ -112,7 +113,7 @@ class GroupEffects:
             function = encoded.over_draws(self.target.function(model, encoded.limits))
             at_limit = self._at_limit(self.target, encoded)
             for name, theta in zip(AT_SIGMA_LIMITS, self.sigma_limits.thetas, strict=True):
-                values = function(model.layout.predictors(theta, encoded.designs))
+                values = or_infinite(function, model.layout.predictors(theta, encoded.designs))
                 others[name] = self._in_all_rows(group, encoded, values, at_limit)
         return {LEVEL: level} | {name: RowEffects(values, 0 * level.gradient) for name, values in others.items()}
 
