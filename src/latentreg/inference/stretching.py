@@ -44,11 +44,19 @@ class Excess:
 
     def values_and_growth(self) -> tuple[Array, Array]:
         """The values, and their derivatives in the logarithm of a stretch."""
-        damping = 1 / (1 + self.distances * self.crowding)
-        plain = self.distances * damping
+        plain = growth = self.distances
+        if np.ndim(self.crowding):
+            damping = 1 / (1 + self.distances * self.crowding)
+            plain, growth = plain * damping, plain * damping**2
+        if not self.is_ratio.any():
+            return self.limits + plain, growth
         with np.errstate(over="ignore", invalid="ignore"):
-            values = np.where(self.is_ratio, self.limits * np.exp(plain), self.limits + plain)
-            return values, np.where(self.is_ratio, values, 1.0) * plain * damping
+            values = self.limits * np.exp(plain)
+            if self.is_ratio.all():
+                return values, values * growth
+            return np.where(self.is_ratio, values, self.limits + plain), np.where(
+                self.is_ratio, values * growth, growth
+            )
 
     @property
     def values(self) -> Array:
@@ -61,23 +69,39 @@ class Excess:
     def amount_slopes(self, values: Array) -> PerRow:
         return np.exp(values) if self.mean_is_of_exponential else 1.0
 
-    def factors_for(self, means: Array, cells: Array, weights: Array) -> Array:
+    def factors_for(self, means: Array, cells: Array, weights: Array, tolerance: float = MATCHED) -> Array:
         """The stretch that gives each cell its mean: 1 where that is NaN, and the widest where it is out of reach."""
-        count = len(means)
-        shares = weights / np.bincount(cells, weights, count)[cells]
-        floors = np.bincount(cells, shares * self.amounts(self.limits), count)
-        logs, low, high = np.zeros(count), np.full(count, -WIDEST), np.full(count, WIDEST)
+        mean_by_cell = CellAverage(cells, weights, len(means))
+        floors = mean_by_cell(self.amounts(self.limits))
+        logs, low, high = (np.full(len(means), start) for start in (0.0, -WIDEST, WIDEST))
         with np.errstate(all="ignore"):  # a trial step may overflow, which counts as too far
             wanted = self.amounts(means) - floors
             for _ in range(MOST_STEPS):
-                values, growth = self.stretched(np.exp(logs)[cells]).values_and_growth()
-                found = np.bincount(cells, shares * self.amounts(values), count) - floors
+                values, growth = self.stretched(of_cells(np.exp(logs), cells)).values_and_growth()
+                found = mean_by_cell(self.amounts(values)) - floors
                 gaps = np.where(np.isnan(means), 0.0, np.log(found / wanted))
-                if (is_done := (np.abs(gaps) < MATCHED) | (high - low < MATCHED)).all():
+                if (is_done := (np.abs(gaps) < tolerance) | (high - low < tolerance)).all():
                     break
                 is_short = (gaps < 0) | (found <= 0)
                 low, high = np.where(is_short, logs, low), np.where(is_short, high, logs)
-                newton = logs - gaps * found / np.bincount(cells, shares * self.amount_slopes(values) * growth, count)
+                newton = logs - gaps * found / mean_by_cell(self.amount_slopes(values) * growth)
                 trial = np.where((newton > low) & (newton < high), newton, (low + high) / 2)
                 logs = np.where(is_done, logs, trial)
         return np.asarray(np.exp(logs))
+
+
+def of_cells(by_cell: Array, cells: Array) -> PerRow:
+    return by_cell[0] if len(by_cell) == 1 else by_cell[cells]
+
+
+class CellAverage:
+    """Takes values to their weighted mean in each cell."""
+
+    def __init__(self, cells: Array, weights: Array, count: int) -> None:
+        self._cells, self._weights, self._count = cells, weights, count
+        self._totals = weights.sum() if count == 1 else np.bincount(cells, weights, count)
+
+    def __call__(self, values: Array) -> Array:
+        if self._count == 1:  # the usual case, and several times as quick
+            return np.array([self._weights @ values / self._totals])
+        return np.asarray(np.bincount(self._cells, self._weights * values, self._count) / self._totals)

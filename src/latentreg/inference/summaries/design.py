@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 import pandas as pd
 
-from latentreg.arrays import Array, DenseOrSparse
+from latentreg.arrays import Array, DenseOrSparse, PerRow
 from latentreg.errors import DataError
 from latentreg.sample.sampling import Sampling
 from latentreg.solve.linalg import as_dense
@@ -58,8 +58,12 @@ class Clustering:
         if self.units is not None:
             codes, units = pd.factorize(self.units[terms.rows])
             totals, copies = np.array([np.bincount(codes, values) for values in totals]), None
-        strata = self.strata[units]
-        by_stratum = np.array([np.bincount(strata, values, len(self.sampled)) for values in totals])
+        strata: PerRow = 0
+        if len(self.sampled) == 1:
+            by_stratum = totals.sum(axis=1, keepdims=True)
+        else:
+            strata = self.strata[units]
+            by_stratum = np.array([np.bincount(strata, values, len(self.sampled)) for values in totals])
         scaled = totals * (self._inflation[strata] / (1.0 if copies is None else copies))
         centring = by_stratum / (self.sampled - 1)
         variances = np.einsum("su,su->s", scaled, totals) - np.einsum("sh,sh->s", centring, by_stratum)
@@ -83,7 +87,9 @@ class Clusterings:
     ) -> "Clusterings":
         """`copies` is the number of observations in each row, and `scores` are the rows' own, if they are wanted."""
         stratum_keys = keys[sandwich.stratum] if sandwich.stratum else np.zeros(len(copies), np.uint64)
-        row_strata, names = pd.factorize(stratum_keys)
+        row_strata, names = (
+            pd.factorize(stratum_keys) if sandwich.stratum else (stratum_keys.view(np.intp), stratum_keys[:1])
+        )
         stratum_scores = None if scores is None else sum_by(row_strata, scores)
         ways = []
         for way in sandwich.ways:

@@ -4,7 +4,7 @@ To first order, a statistic's error is the sum of the rows' expected influences,
 the parameters. Both parts come from the same rows, so their covariance counts too.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, partial
 
 import numpy as np
@@ -33,7 +33,6 @@ from latentreg.variance.covariance import forms_of
 
 FEWEST_POINTS, MOST_POINTS = 4, 32_768  # of one row
 GROUP_POINTS, ALL_GROUPS_POINTS = 8_192, 262_144  # what small groups get: each at most, and together
-TAIL_POWER = 3  # a row's slices of probability narrow towards an open end, where a small chance holds much of the total
 GOLDEN = (5**0.5 - 1) / 2  # its multiples fill (0, 1) evenly
 EDGE = 1e-15  # a level that rounds to 1 would have an infinite quantile
 QUANTILE_WIDTH = 40  # about the number of arrays that finding quantiles makes
@@ -60,8 +59,11 @@ def _grid(rows: DescribedRows, centres: Array) -> tuple[Points, Array]:
     counts, offsets = _point_counts(rows), np.empty(len(centres))
     offsets[np.argsort(centres)] = (0.5 + GOLDEN * np.arange(len(centres))) % 1
     owners, ranks = np.repeat(np.arange(len(counts)), counts), ranks_within(counts)
-    is_top, is_open = (rows.upper == np.inf)[owners], np.isinf(rows.upper - rows.lower)[owners]
-    near, far = (np.where(is_open, edge**TAIL_POWER, edge) for edge in (np.array([ranks, ranks + 1]) / counts[owners]))
+    is_top, is_open = (rows.sides > 0)[owners], (rows.sides != 0)[owners]
+    # The slices narrow towards an open end, where a small chance can hold much of the total.
+    near, far = (
+        np.where(is_open, edge * edge * edge, edge) for edge in (np.array([ranks, ranks + 1]) / counts[owners])
+    )
     from_end = np.maximum(near + offsets[owners] * (far - near), EDGE)
     return Points(counts, owners, far - near), np.where(is_top, 1 - from_end, from_end)
 
@@ -99,16 +101,22 @@ class Linearised:
             refuse_unimputed(table, lost)
         return encoded
 
+    def _plain_steps(self) -> dict[str, float]:
+        """The predictors that carry uncertainty, each with a small step for when the model gives it no unit."""
+        if self._fitted.estimate.covariance.kind == "none":
+            return {}
+        equations = self.fill.predictor.equations
+        regressors = self._fitted.model.encoder.regressor_values(self.rows.table)  # they give first stages their units
+        steps = {name: STEP * float(regressors[name].std() if name in regressors else 1.0) for name in equations}
+        return steps | Predictor.of(self._fitted, equations, Limits(), True).scalar_steps
+
     @cached_property
     def _spread_rows(self) -> tuple[Tails, dict[str, Array]]:
         """The values at the points, and their derivatives in each predictor before any matching."""
         rows, encoded, model = self.rows, self.encoded, self._fitted.model
         points, levels = _grid(rows, encoded.predictors[MEAN])
         regressors, upper = model.encoder.regressor_values(encoded.table), rows.bounded_upper
-        stepper = Predictor.of(self._fitted, self.fill.predictor.equations, Limits(), True)
-        # A first stage's predictor has the units of its regressor.
-        steps = {name: STEP * values.std() for name, values in model.encoder.regressor_values(rows.table).items()}
-        stepper = replace(stepper, scalar_steps=stepper.scalar_steps | steps)
+        plain_steps = self._plain_steps()
 
         def of_block(block: slice) -> tuple[Array, dict[str, Array]]:
             owners = points.owners[block]
@@ -119,10 +127,11 @@ class Linearised:
                 return np.asarray(self.fill.beyond(predictors, own, *ends).ppf(levels[block]))
 
             predictors = {name: taken(values, owners) for name, values in encoded.predictors.items()}
-            if self._fitted.estimate.covariance.kind == "none":
-                return quantiles(predictors), {}
-            found = stepper.derivatives(quantiles, predictors)
-            return found.value, found.first
+            values, slopes = quantiles(predictors), {}
+            for name, plain_step in plain_steps.items():  # three digits are enough for a standard error
+                step = plain_step if (unit := model.unit(name, predictors)) is None else STEP * unit
+                slopes[name] = (quantiles({**predictors, name: predictors[name] + step}) - values) / step
+            return values, slopes
 
         blocks = LocalBlocks[slice](block_slices(len(levels), QUANTILE_WIDTH), len(levels))
         values, slopes = zip(*blocks.map(of_block).collect(), strict=True)
@@ -228,20 +237,15 @@ class Linearised:
         if covariance.kind == "none":
             return np.full(len(self.statistics), np.nan), np.inf
         owners = np.concatenate([group.exact, self.rows.hidden[self.tails.points.owners[points]]])
-        places = np.empty(len(self.rows.weights), np.intp)
-        places[group.rows] = np.arange(len(group.rows))
-        owners = places[owners[sample.order]]
-        sorted_points = np.flatnonzero(sample.order >= exact)
-        influences, pulls = (
-            np.zeros((len(self.statistics), len(group.rows))),
-            np.zeros((len(self.statistics), len(points))),
-        )
+        if len(group.rows) < len(self.rows.weights):
+            owners = group.rows.searchsorted(owners)
+        owners, sorted_points = owners[sample.order], np.flatnonzero(sample.order >= exact)
+        places, shares = sample.order[sorted_points] - exact, sample.shares[sorted_points]
+        influences, pulls = (np.zeros((len(self.statistics), len(each))) for each in (group.rows, points))
         for at, statistic in enumerate(self.statistics):
             if sample.defines(statistic):
                 influences[at] = np.bincount(owners, sample.shares * sample.influence(statistic), len(group.rows))
-                pulls[at, sample.order[sorted_points] - exact] = (sample.shares * sample.slope(statistic))[
-                    sorted_points
-                ]
+                pulls[at, places] = shares * sample.slope(statistic)[sorted_points]
         gradients, from_means = self._gradients(points, pulls, group.hidden), np.zeros(len(pulls))
         if self.rows.top.has_mean and len(self.tails.tops):
             held, from_means = self._through_known_means(points, pulls)

@@ -6,13 +6,14 @@ from functools import cached_property
 import numpy as np
 
 from latentreg.arrays import Array
-from latentreg.inference.stretching import Excess
+from latentreg.inference.stretching import MATCHED, CellAverage, Excess, of_cells
 from latentreg.inference.summaries.rows import DescribedRows, Points
 
 # In three public wage files under three caps, the true mean excess over the cap was 0.42 to 2.8 times the model's.
 EXCESS_RATIOS = (1 / 3, 3.0)
 # Where the mean is known, the tail's shape is not. These powers of the distances make it more even, and less so.
 SHAPE_POWERS = (0.5, 1.75)
+ROUGHLY = 1e-4  # how closely such a ratio need be met
 LOWER_STRETCHES = (0.5, 2.0)  # of the distances below a left limit
 
 
@@ -61,8 +62,8 @@ class Tails:
             self._replaced(self.modelled, self.tops, self.matched.values) if self.rows.top.has_mean else self.modelled
         )
 
-    def _with_means(self, excess: Excess, means: Array) -> Excess:
-        return excess.stretched(excess.factors_for(means, self.cells, self.weights)[self.cells])
+    def _with_means(self, excess: Excess, means: Array, tolerance: float = MATCHED) -> Excess:
+        return excess.stretched(of_cells(excess.factors_for(means, self.cells, self.weights, tolerance), self.cells))
 
     @staticmethod
     def _replaced(values: Array, places: Array, others: Array) -> Array:
@@ -72,16 +73,13 @@ class Tails:
 
     def _other_tops(self, ratio: float, power: float) -> Array:
         is_known, excess = ~np.isnan(self.known_means), self.excess
-        totals = np.bincount(self.cells, self.weights)
-        floors, own = (
-            np.bincount(self.cells, self.weights * excess.amounts(values)) / totals
-            for values in (excess.limits, self.modelled[self.tops])
-        )
+        mean_by_cell = CellAverage(self.cells, self.weights, len(is_known))
+        floors, own = (mean_by_cell(excess.amounts(values)) for values in (excess.limits, self.modelled[self.tops]))
         means = floors + ratio * (own - floors)
         means = np.where(is_known, self.known_means, np.log(means) if excess.mean_is_of_exponential else means)
         if is_known.any():
-            excess = replace(excess, distances=excess.distances ** np.where(is_known, power, 1.0)[self.cells])
-        return self._with_means(excess, means).values
+            excess = replace(excess, distances=excess.distances ** of_cells(np.where(is_known, power, 1.0), self.cells))
+        return self._with_means(excess, means, MATCHED if is_known.any() else ROUGHLY).values
 
     def _other_bottoms(self, bottoms: Array, stretch: float) -> Array:
         limits, values = self.rows.upper[self.points.owners[bottoms]], self.modelled[bottoms]
