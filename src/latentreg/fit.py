@@ -13,6 +13,7 @@ from latentreg.errors import warn
 from latentreg.families.limited import Seed
 from latentreg.fitting.specify import Request
 from latentreg.inference import (
+    absorbed,
     imputation,
     likelihood_ratio,
     new_values,
@@ -25,6 +26,7 @@ from latentreg.inference import (
 )
 from latentreg.inference.averages import margins
 from latentreg.inference.averages.margins import Averaging
+from latentreg.inference.comparison import compare_distributions
 from latentreg.inference.diagnosis import Diagnosis, diagnose
 from latentreg.inference.fitted import Fitted
 from latentreg.inference.prediction import Target
@@ -205,6 +207,18 @@ class Fit:
     def default_effect(self) -> str:
         """The kind of prediction that `margins` and `average_prediction` describe unless told otherwise."""
         return self._fitted.default_kind
+
+    def fixed_effects(self) -> pd.DataFrame:
+        """The absorbed effects. A row's linear predictor is x'b plus the effects of its levels.
+
+        The factor with the most levels carries the constant, and each other has one level at 0 in each connected part.
+
+        Returns
+        -------
+        DataFrame
+            `factor`, `level` and `estimate`. A level that is wholly at a limit has no estimate, and no row.
+        """
+        return absorbed.fixed_effects(self._fitted)
 
     def with_covariance(self, **options: Any) -> "Fit":
         """The same estimates with other standard errors, without fitting again.
@@ -571,6 +585,30 @@ class Fit:
             It prints as a short report.
         """
         return diagnose(self._fitted, method)
+
+    def compare_distributions(
+        self, dists: Names = None, *, quantiles: Any = 0.95, value: float | None = None, variables: Names = None
+    ) -> pd.DataFrame:
+        """The same model under other distributions: how well each fits, and how far the answers move.
+
+        Parameters
+        ----------
+        dists : str or list of str, optional
+            The candidates beside the fit's own. By default, all that the model and the data allow.
+        quantiles : float or list of float
+            The quantiles to show beside the mean and the median.
+        value : float, optional
+            Also show the chance of exceeding this.
+        variables : str or list of str, optional
+            Those whose effects on the median to show. By default all, unless the design is wide.
+
+        Returns
+        -------
+        DataFrame
+            One row for each distribution, the best first: `dist`, `loglik`, `parameters`, `aic`, `bic`, `delta_aic`,
+            the average predictions and effects without the limits, and `note`.
+        """
+        return compare_distributions(self._fitted, dists, quantiles, value, variables)
 
     def residuals(self, kind: str = "generalised", *, data: Any = None, seed: Seed = None) -> Any:
         """A residual for each row, censored or not.

@@ -13,6 +13,7 @@ from latentreg.errors import DataError, check_choice, warn
 from latentreg.families.limited import Distribution, Seed, generator
 from latentreg.fitting.model import GroupEffects, Model
 from latentreg.fitting.predictive import Regressors
+from latentreg.inference import absorbed
 from latentreg.inference.draws import Uniforms
 from latentreg.inference.fitted import Fitted
 from latentreg.inference.matching import Matching
@@ -109,7 +110,7 @@ class FromFit:
     @property
     def has_group_effects(self) -> bool:
         """Whether a row's values depend on other rows, beyond what the parameters hold."""
-        return self.intercepts is not None
+        return self.intercepts is not None or bool(self.predictor.model.absorbed)
 
     def beyond(self, predictors: Predictors, regressors: Regressors, lower: Array, upper: Array) -> Distribution:
         model = self.predictor.model
@@ -135,6 +136,11 @@ class FromFit:
             predictors = {MEAN: np.einsum("nk,nk->n", encoded.designs[MEAN].to_array(), own[:, :-1]), SCALE: own[:, -1]}
         if self.intercepts is not None:
             predictors, weights = self._given_group(model, encoded)
+        if encoded.deviations is not None:  # the mean over the absorbed effects' draws
+            predictors, weights = (
+                {**predictors, MEAN: predictors[MEAN] + encoded.deviations},
+                np.array(1 / len(encoded.deviations)),
+            )
         law = self.beyond(predictors, model.encoder.regressor_values(encoded.table), lower, upper)
         if (uniforms := self.uniforms) is not None:
             if self.thetas is not None:
@@ -172,6 +178,10 @@ def fill_from(fitted: Fitted, uniforms: Uniforms | None, redraw: bool, top: TopC
         theta = result.covariance.centre(theta)
         theta[result.free] += result.covariance.draw(result.free, uniforms.generator())
     predictor = Predictor(model, theta, tuple(model.encoder.designs), Limits(), result.blind_spots, lenient=True)
+    if model.absorbed and uniforms is not None:
+        predictor = absorbed.with_one_draw(fitted, predictor, Uniforms(uniforms.key // 2).generator())
+    elif model.absorbed:
+        predictor = absorbed.over_draws(fitted, predictor)
     intercepts = model.group_effects(fitted.batches, theta)
     return FromFit(predictor, uniforms, intercepts, is_restrained=top.upper is None and explodes(model))
 

@@ -49,8 +49,8 @@ class Clustering:
     def _inflation(self) -> Array:
         return self.sampled / (self.sampled - 1)
 
-    def score_variance(self, copies: Array | None) -> DenseOrSparse:
-        factors = self._inflation[self.strata] / (1.0 if copies is None or self.units is not None else copies)
+    def score_variance(self, copies: Array) -> DenseOrSparse:
+        factors = self._inflation[self.strata] / (copies if self.units is None else 1.0)
         return weighted_gram(self.scores, factors) - weighted_gram(self.stratum_scores, 1 / (self.sampled - 1))
 
     def spread(self, terms: Terms) -> Spread:
@@ -111,7 +111,7 @@ class Clusterings:
             ways.append(Clustering(units, strata, sampled, sign, unit_scores, stratum_scores))
         return cls(ways)
 
-    def score_variance(self, copies: Array | None) -> DenseOrSparse:
+    def score_variance(self, copies: Array) -> DenseOrSparse:
         first, *others = (way.sign * way.score_variance(copies) for way in self.ways)
         return sum(others, first)
 

@@ -27,7 +27,7 @@ from latentreg.sample.limits import Limits
 from latentreg.solve.blocks import LocalBlocks, add
 from latentreg.solve.linalg import Cholesky, as_dense, is_dense, submatrix
 from latentreg.solve.objective import Rows
-from latentreg.solve.scores import score_totals, scored
+from latentreg.solve.scores import score_totals, scored, weighted_gram
 from latentreg.tables.table import Table, block_slices
 from latentreg.variance.covariance import forms_of
 
@@ -195,25 +195,49 @@ class Linearised:
         cells = self.rows.cells[0][self.tails.points.owners[points]] + 1
         by_cell = np.array([np.bincount(cells, each, len(variances) + 1)[1:] for each in pulls * growth[points]])
         per_total = by_cell / cell_growth
-        return as_dense(per_total @ gradients), per_total**2 @ variances
+        held, added = as_dense(per_total @ gradients), per_total**2 @ variances
+        if not (self.rows.sampling.clusters or self.rows.sampling.replicates):
+            return held, added
+        # What clusters share moves their hidden values as it moves the estimates, so the cell's mean follows that part.
+        shares, whole = self._clustered_shares(held)
+        return held * (1 - shares[:, None]), added + shares * (1 - shares) * whole
+
+    def _clustered_shares(self, gradients: Array) -> tuple[Array, Array]:
+        """For some functions of the parameters: the share of their variance due to clusters, and that variance."""
+        estimate = self._fitted.estimate
+        whole = forms_of(gradients)(estimate.covariance.matrix)
+        unclustered = forms_of(self._bread.solve(gradients[:, estimate.free].T).T)(self._unclustered_meat)
+        return np.clip(1 - np.divide(unclustered, whole, out=np.ones(len(whole)), where=whole > 0), 0, 1), whole
+
+    @cached_property
+    def _scores(self) -> DenseOrSparse:
+        encoder = self._fitted.model.encoder
+        blocks = self.rows.table.blocks(encoder.columns, encoder.row_width).map(partial(_row_scores, self._fitted))
+        scores = blocks.collect()
+        if all(map(is_dense, scores)):
+            return np.concatenate(scores)
+        return sparse.vstack(list(map(sparse.csr_array, scores)), "csr")
 
     @cached_property
     def _design(self) -> Design:
         if self.rows.sampling.replicates:
             return self.rows.replicates(self._fitted.estimate.influence.deviations)
-        encoder = self._fitted.model.encoder
-        blocks = self.rows.table.blocks(encoder.columns, encoder.row_width).map(partial(_row_scores, self._fitted))
-        scores = blocks.collect()
-        is_all_dense = all(map(is_dense, scores))
-        stacked = np.concatenate(scores) if is_all_dense else sparse.vstack(list(map(sparse.csr_array, scores)), "csr")
-        return self.rows.clusterings(stacked)
+        return self.rows.clusterings(self._scores)
 
     @cached_property
-    def _bread_and_meat(self) -> tuple[Cholesky, DenseOrSparse]:
-        estimate, design = self._fitted.estimate, self._design
-        assert estimate.solution is not None and isinstance(design, Clusterings)
-        meat = design.score_variance(self.rows.weights if self.rows.sampling.frequency else None)
-        return Cholesky(submatrix(estimate.solution.information, estimate.free)), submatrix(meat, estimate.free)
+    def _bread(self) -> Cholesky:
+        estimate = self._fitted.estimate
+        assert estimate.solution is not None
+        return Cholesky(submatrix(estimate.solution.information, estimate.free))
+
+    @cached_property
+    def _meat(self) -> DenseOrSparse:
+        assert isinstance(self._design, Clusterings)
+        return submatrix(self._design.score_variance(self.rows.copies), self._fitted.estimate.free)
+
+    @cached_property
+    def _unclustered_meat(self) -> DenseOrSparse:
+        return submatrix(weighted_gram(self._scores, 1 / self.rows.copies), self._fitted.estimate.free)
 
     def _variances(self, spread: Spread, gradients: Array) -> Array:
         """The fit's own covariance, with its corrections, gives one part's size, and the scores the correlation."""
@@ -223,9 +247,8 @@ class Linearised:
         if self.rows.sampling.replicates:
             covariances, plain = np.einsum("sk,ks->s", gradients[:, free], crossed), from_parameters
         else:
-            bread, meat = self._bread_and_meat
-            pulls = bread.solve(gradients[:, free].T)
-            covariances, plain = np.einsum("ks,ks->s", pulls, crossed[free]), forms_of(pulls.T)(meat)
+            pulls = self._bread.solve(gradients[:, free].T)
+            covariances, plain = np.einsum("ks,ks->s", pulls, crossed[free]), forms_of(pulls.T)(self._meat)
         scale = np.sqrt(np.maximum(plain, 0) * spread.variances)
         correlations = np.clip(np.divide(covariances, scale, out=np.zeros(len(scale)), where=scale > 0), -1, 1)
         return np.asarray(

@@ -116,6 +116,11 @@ class DescribedRows:
         return self.fitted.model.encoder.sampling
 
     @cached_property
+    def copies(self) -> Array:
+        """The number of observations in each row."""
+        return self.weights if self.sampling.frequency else np.ones(len(self.weights))
+
+    @cached_property
     def hidden_table(self) -> Table:
         return self.table.take(self.hidden)
 
@@ -170,8 +175,7 @@ class DescribedRows:
         census = self.fitted.estimate.influence.census if self.is_own else {}
         if not census and not self.is_whole:
             census = take_census(sampling, self.source)
-        copies = self.weights if sampling.frequency else np.ones(len(self.weights))
-        return Clusterings.of(sandwich_of(sampling, self.source), self.keys, copies, census, scores)
+        return Clusterings.of(sandwich_of(sampling, self.source), self.keys, self.copies, census, scores)
 
     def replicates(self, deviations: Array | None = None) -> Replicates:
         multiplier = self.fitted.request.options["replicate_multiplier"]
