@@ -240,3 +240,18 @@ def test_models_with_normal_errors_refuse_the_others(dist):
     ):
         with pytest.raises(lr.DataError, match="lognormal"):
             refused()
+
+
+def test_a_finite_mean_can_have_an_infinite_upper_limit():
+    y = stats.fisk(1.15).ppf((np.arange(30) + 0.5) / 30)
+    fit = lr.tobit("y ~ 1", {"y": y}, left=0.3, dist="loglogistic")
+    for row in (fit.predict_interval().iloc[0], fit.average_prediction("latent").iloc[0]):
+        assert 0 < row.conf_low < row.estimate < row.conf_high == np.inf
+
+
+def test_one_outlier_far_up_a_weibull_tail():
+    y = np.random.default_rng(0).weibull(10, 80_000)
+    y[5] = 1e60
+    fit = lr.intreg("y + same ~ 1", {"y": y, "same": y}, dist="weibull")
+    z = (np.log(y) - fit.params["Intercept"]) / fit.sigma
+    assert [np.exp(z).mean(), (z * np.expm1(z)).mean()] == pytest.approx([1, 1])  # the two score equations

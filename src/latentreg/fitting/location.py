@@ -164,7 +164,7 @@ class Location(Model):
     def _widened(self, objective: RowObjective, theta: Array) -> Array:
         """The start with a larger sigma. One outlier in a very short tail can swamp all else, or overflow."""
         step = np.arange(len(theta)) == self.layout[SCALE].start
-        starts = [theta + growth * step for growth in WIDENINGS]
+        starts: list[Array] = [theta + growth * step for growth in WIDENINGS]
         return max(starts, key=lambda start: np.nan_to_num(objective(start, False).value, nan=-np.inf))
 
     def _ascend(self, objective: RowObjective, first_pass: FirstPass, free: Array, start: Array) -> Maximum | NoMaximum:

@@ -13,7 +13,8 @@ AnyRule = TypeVar("AnyRule", bound=Censoring | Intervals)
 
 def with_truncation(rule: AnyRule, spec: Specification) -> AnyRule:
     """The rule, for a sample that lacks the rows beyond the limits that the options give."""
-    truncation = Limits.of(*(spec.options.get(name) for name in TRUNCATION_NAMES.values()), names=TRUNCATION_NAMES)
+    below, above = (spec.options.get(name) for name in TRUNCATION_NAMES.values())
+    truncation = Limits.of(below, above, TRUNCATION_NAMES)
     if not truncation:
         return rule
     if spec.sampling.group:

@@ -95,6 +95,11 @@ def _check(fitted: Fitted, dists: Sequence[str]) -> None:
         raise DataError(f"{model.title} has no choice of distribution, so there is nothing to compare.")
     if not model.is_maximum_likelihood:
         raise DataError('Distributions are compared by their likelihoods, which needs method="ml".')
+    if model.absorbed:
+        raise DataError(
+            "With absorbed effects, heavy tails gain from fitting a few rows of each level exactly, so likelihoods "
+            "would mislead. Compare the distributions without the effects."
+        )
     fitted.source()
     for dist in dists:
         is_other_scale = Family.named(dist).logged != model.family.logged

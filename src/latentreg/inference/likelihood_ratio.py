@@ -35,6 +35,8 @@ def has_true_likelihood(fitted: Fitted) -> bool:
 
 
 def require_likelihood(fitted: Fitted, what: str) -> None:
+    if fitted.model.absorbed:
+        raise DataError(f"{what} would be misled by the noise in absorbed effects. Use wald_test or conf_int.")
     if not has_true_likelihood(fitted):
         raise DataError(
             f"{what} needs a maximum-likelihood fit without sampling weights, clusters or strata. Use wald_test or "
@@ -44,7 +46,8 @@ def require_likelihood(fitted: Fitted, what: str) -> None:
 
 def parameter_count(fitted: Fitted) -> int:
     """Every coefficient that was not omitted, and every scalar, even those that ran to infinity or to a boundary."""
-    return int(np.count_nonzero(~fitted.estimate.omitted))
+    absorbed = fitted.estimate.absorbed
+    return int(np.count_nonzero(~fitted.estimate.omitted)) + (0 if absorbed is None else sum(absorbed.free_effects))
 
 
 def observations(fitted: Fitted) -> int:

@@ -48,13 +48,15 @@ def between(lower: PerRow | None, upper: PerRow | None, mu: PerRow, log_sigma: P
 
     The incomplete gamma function has no closed-form derivative in its shape, so that one takes differences.
     """
-    dimensions = max(np.ndim(each) for each in (lower, upper, mu, log_sigma))
+    dimensions = max(np.ndim(each) for each in (lower, upper, mu, log_sigma) if each is not None)
     sigmas = np.exp(log_sigma + SCALE_STEP * np.reshape(FIVE_POINTS, (-1, *[1] * dimensions)))
     ends = (None if end is None else (end - mu) / sigmas for end in (lower, upper))
     values = Window(LogGamma(sigmas), *ends).log_mass
     log_mass, in_scale = values[2], five_point_slope(values, SCALE_STEP)
     # Sums over the ends of the density over the mass, and of its products with the density's own scores.
-    in_mean = with_mean = with_scale = np.float64(0)
+    in_mean: PerRow = 0.0
+    with_mean: PerRow = 0.0
+    with_scale: PerRow = 0.0
     for end, sign in ((lower, 1.0), (upper, -1.0)):
         if end is not None:
             is_open = np.isinf(end)

@@ -340,8 +340,8 @@ class Intervals(Rule):
         below, above = lower == -np.inf, upper == np.inf
         point = np.where(below, upper, np.where(above, lower, (lower + upper) / 2))
         side = above.view(np.int8) - below.view(np.int8)
-        outcome = Outcome(point, side, lower, upper, *self.binding_window(limits))
-        return Record(outcome, {MISSING: below & above, TRUNCATED: outside})
+        recorded = Outcome(point, side, lower, upper, *self.binding_window(limits))
+        return Record(recorded, {MISSING: below & above, TRUNCATED: outside})
 
 
 @dataclass(frozen=True)

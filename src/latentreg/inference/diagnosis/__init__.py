@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field
 import numpy as np
 import pandas as pd
 
-from latentreg.errors import check_choice, printable
+from latentreg.errors import DataError, check_choice, printable
 from latentreg.inference.diagnosis import wording
 from latentreg.inference.diagnosis.alternatives import Alternatives
 from latentreg.inference.diagnosis.judgement import Judgement
@@ -77,6 +77,11 @@ class Diagnosis:
 
 def diagnose(fitted: Fitted, method: str) -> Diagnosis:
     check_choice("method", method, ("expected", "opg"))
+    if fitted.model.absorbed:
+        raise DataError(
+            "diagnose() cannot allow for absorbed effects, whose noise would pass for a fault. Look at residuals() and "
+            "the plots."
+        )
     with np.errstate(all="ignore"):
         evidence = gather_evidence(Subject.of(fitted), fitted.source(), expected=method == "expected")
     judgement = Judgement.of(evidence.tests)
