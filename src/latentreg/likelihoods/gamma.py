@@ -48,6 +48,8 @@ def between(lower: PerRow | None, upper: PerRow | None, mu: PerRow, log_sigma: P
 
     The incomplete gamma function has no closed-form derivative in its shape, so that one takes differences.
     """
+    if lower is not None and upper is not None and np.all(upper == np.inf):
+        upper = None  # one tail is a quarter of the work
     dimensions = max(np.ndim(each) for each in (lower, upper, mu, log_sigma) if each is not None)
     sigmas = np.exp(log_sigma + SCALE_STEP * np.reshape(FIVE_POINTS, (-1, *[1] * dimensions)))
     ends = (None if end is None else (end - mu) / sigmas for end in (lower, upper))
