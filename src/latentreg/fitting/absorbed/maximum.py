@@ -14,7 +14,7 @@ from latentreg.likelihoods.outcome import Outcome
 from latentreg.likelihoods.selection import INDEX, probit
 from latentreg.sample.first_pass import FirstPass
 from latentreg.solve.absorbed.elimination import Elimination, Experience, NotSolved
-from latentreg.solve.absorbed.graph import Separated, find_separated
+from latentreg.solve.absorbed.graph import Separated, SingleRows, find_separated
 from latentreg.solve.absorbed.newton import FINE, ROUGH, Climb, Maximum, Profile, profile_of
 from latentreg.solve.absorbed.objectives import (
     AbsorbedNormalTobit,
@@ -89,9 +89,10 @@ class Found:
 
     maximum: Maximum
     free: Array
-    weights: Array  # 0 in the separated rows
+    weights: Array  # 0 in the separated rows, and in the single ones
     within: Within
     separated: Separated
+    single: SingleRows
     slope_drift: Array | None  # slopes, and then effects, if some rows are separated by a regressor
     by_slopes: Array  # those rows
 
@@ -100,6 +101,8 @@ class Found:
 class Maximiser:
     sample: AbsorbedSample
     first_pass: FirstPass
+    # A row that is alone in its level says nothing, but maximum likelihood takes its exact fit for a small sigma.
+    skips_single_rows: bool
     experience: Experience = field(default_factory=Experience)
 
     @property
@@ -116,10 +119,15 @@ class Maximiser:
             separated = find_separated(sample.levels, sample.sides, weights != 0)
             kept = weights.copy()
             kept[separated.in_levels] = kept[separated.between_parts] = 0
+            single = (
+                SingleRows.of(sample.levels, sample.copies * (kept != 0)) if self.skips_single_rows else SingleRows([])
+            )
+            kept[single.rows] = 0
             within = self.within(kept)
             maximum, free = self._maximum(kept, within)
             if (drift := self._slope_drift(maximum, kept)) is None:
-                return Found(maximum, free, kept, within, separated, slope_drift, by_slopes)
+                return Found(maximum, free, kept, within, separated, single, slope_drift, by_slopes)
+            drift = sample.keeping(single, drift)
             by_slopes = np.flatnonzero(
                 (weights != 0) & (sample.sides * self.sample.movement(drift) > MOVED) | (weights != given)
             )
@@ -128,7 +136,8 @@ class Maximiser:
     def within(self, weights: Array) -> Within:
         if not weights.any():
             raise EstimationError(
-                "Every row is in an absorbed level that is wholly at a limit, so there is nothing to estimate from."
+                "Every row is alone in an absorbed level, or in one that is wholly at a limit, so there is nothing to "
+                "estimate from."
             )
         try:
             return Within.of(self.sample, weights, self.experience)

@@ -13,6 +13,7 @@ from latentreg.likelihoods.outcome import taken
 from latentreg.sample.absorbed import Absorbed
 from latentreg.sample.batch import Batch, Piece
 from latentreg.sample.learning import machine_memory
+from latentreg.solve.absorbed.graph import SingleRows
 from latentreg.solve.absorbed.levels import Levels
 from latentreg.solve.absorbed.objectives import AbsorbedRows
 from latentreg.solve.absorbed.threads import CHUNK_ROWS, each
@@ -71,6 +72,13 @@ class AbsorbedSample:
         """Of each row's mean, along a direction of the slopes and then the effects."""
         slopes, effects = np.split(direction, [self.columns[MEAN].shape[1]])
         return np.asarray(self.columns[MEAN] @ slopes + self.levels.spread(effects))
+
+    def keeping(self, single: SingleRows, direction: Array) -> Array:
+        """The same direction, in which the single rows' own effects keep them where they are."""
+        slopes, effects = np.split(direction, [self.columns[MEAN].shape[1]])
+        return np.concatenate(
+            (slopes, single.fitted(self.levels, effects, lambda rows: -self.columns[MEAN][rows] @ slopes))
+        )
 
     @cached_property
     def weights(self) -> Array:

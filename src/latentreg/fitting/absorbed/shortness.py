@@ -11,11 +11,16 @@ from functools import cached_property
 import numpy as np
 
 from latentreg.arrays import Array
+from latentreg.errors import EstimationError
 from latentreg.fitting.absorbed.profiled import Profiled
+from latentreg.fitting.absorbed.shrinkage import shrinkage_exponent
 from latentreg.likelihoods.location_scale import MEAN, SCALE
 from latentreg.solve.absorbed.graph import Connections
+from latentreg.solve.newton import NoMaximum
 
 COARSENESS_POWER = 6  # brackets bias the slopes only once they lose half of the information, and then quickly
+SLIGHT, LONGEST_LEVEL = 0.005, 16  # with less leverage a law shrinks as the normal does; longer levels, as these do
+UNCERTAIN_SHARE = 0.1  # of sigma's correction, under another law than the normal
 _LEVELS = (np.arange(200) + 0.5) / 200  # of the quantiles over which a law's information is averaged
 
 
@@ -107,10 +112,31 @@ class Shortness:
         """The closed rows' information, against that of exact ones: sigma^2 / (sigma^2 + width^2 / 12), roughly."""
         return float(self.closed_weights @ np.where(self._is_coarse, self._informations, 1) / self.closed_weights.sum())
 
+    @cached_property
+    def _exponent(self) -> float:
+        model, predictors = self.rows.sample.model, self.rows.predictors
+        family = model.family_at(predictors).on_model_scale
+        if family.is_normal or self.leverage < SLIGHT:
+            return 1.0
+        log_sigma = np.mean(predictors[SCALE]) + np.log(self.inflation) / 2 if family.kind.follows_scale else 0.0
+        length = int(np.clip(round(1 / self.leverage), 2, LONGEST_LEVEL))
+        try:
+            return shrinkage_exponent(family, round(float(log_sigma), 1), length)
+        except NoMaximum:
+            raise EstimationError(
+                f"With about {length} rows to each absorbed effect, {family.name} errors with such heavy tails leave "
+                "sigma undetermined. Give a larger df=, or another dist=."
+            ) from None
+
+    @property
+    def variance_factor(self) -> float:
+        """By which maximum likelihood understates the rows' scatter, and so every variance."""
+        return float(self.inflation**self._exponent)
+
     @property
     def sigma_factor(self) -> float:
-        """Maximum likelihood shrinks the whole scatter by (n - k) / n, that which brackets add included."""
-        return float(np.sqrt(1 + (self.inflation - 1) / self.fineness))
+        """The scatter includes that which brackets add, and only the rest is sigma's."""
+        return float(np.sqrt(1 + (self.variance_factor - 1) / self.fineness))
 
     def slope_bias(self, leverages: Array) -> float:
         """A bound on the slopes' relative bias, from some of the leverage: the share of information that it loses."""
@@ -125,4 +151,5 @@ class Shortness:
     @property
     def sigma_bias(self) -> float:
         """A bound on the relative bias that `sigma_factor` leaves."""
-        return self.bias * min(2 * self.leverage, 1)
+        of_law = 0.0 if self._exponent == 1 else UNCERTAIN_SHARE * np.log(self.sigma_factor)
+        return float(self.bias * min(2 * self.leverage, 1) + of_law)

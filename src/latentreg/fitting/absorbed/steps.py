@@ -39,7 +39,7 @@ def estimate_absorbed(
             "columns, and call compute() on them."
         )
     sample = AbsorbedSample.of(model, source, first_pass.batches)
-    maximiser = Maximiser(sample, first_pass)
+    maximiser = Maximiser(sample, first_pass, skips_single_rows=choice.small_sample is not False)
     maximiser.model.check_estimable(first_pass, model.independent(first_pass), first_fit=False)
     found = maximiser.find(sample.weights)
     short = Shortness.of(Profiled(sample, found))
@@ -90,13 +90,45 @@ class _Report:
         drift = np.concatenate((np.zeros(self._sample.columns[MEAN].shape[1]), of_effects))
         return drift if of_slopes is None else self.maximiser.outrunning(of_slopes, drift)
 
+    @cached_property
+    def _fitted_weights(self) -> Array:
+        """Those of the rows that are not separated."""
+        weights, single = self.found.weights.copy(), self.found.single.rows
+        weights[single] = self._sample.weights[single]
+        return weights
+
+    @cached_property
+    def _connections(self) -> Connections:
+        if not self.found.single.rounds:
+            return self.result.short.connections
+        return Connections.of(self._sample.levels.gram(self._fitted_weights))
+
+    def _with_single_rows(self, theta: Array, effects: Array) -> Array:
+        sample, slopes = self._sample, theta[self._sample.model.layout[MEAN]]
+        origin = sample.model.encoder.outcome_origin
+        return self.found.single.fitted(
+            sample.levels, effects, lambda rows: sample.target[rows] + origin - sample.columns[MEAN][rows] @ slopes
+        )
+
+    @cached_property
+    def _effects(self) -> Array:
+        return self._with_single_rows(self.result.theta, self.result.effects)
+
+    @property
+    def _loglik(self) -> float:
+        """In the data's own weights."""
+        maximum, single = self.found.maximum, self.found.single.rows
+        value = maximum.value + self.maximiser.first_pass.sums.log_jacobian
+        if len(single):
+            rows = self._sample.take(single).likelihood(self._sample.weights[single])
+            value += rows(maximum.theta, self._with_single_rows(maximum.theta, maximum.effects)).value
+        return value
+
     @property
     def model(self) -> Model:
         model = self._sample.model
         assert model.encoder.absorbed is not None
-        absorbed = replace(
-            model.encoder.absorbed, effects=self.result.short.connections.normalised(self.result.effects)
-        )
+        absorbed = replace(model.encoder.absorbed, effects=self._connections.normalised(self._effects))
         separations = {} if self._drift is None else {MEAN: Separation(self._drift)}
         return replace(model, encoder=replace(model.encoder, absorbed=absorbed, separations=separations))
 
@@ -113,14 +145,15 @@ class _Report:
     def _blind_spots(self) -> tuple[BlindSpots, Array | None]:
         """Those of all rows and of the fitted ones, and the part of the latter that is due to slopes."""
         width, whole, fitted = len(self._whole.independent), self._whole, self.found.within
-        of_fitted = self.result.short.connections
+        of_fitted = self._connections
         of_all = of_fitted if self._drift is None else Connections.of(self._sample.levels.gram(self._sample.weights))
         omitted = whole.blind_spot(~whole.independent & (np.arange(width) > 0))
+        omitted = self._sample.keeping(self.found.single, omitted)
         omitted[width:] += of_all.blind_spot()
         if self._drift is None:
             return BlindSpots(omitted), None
         lost = whole.independent & ~fitted.independent
-        of_slopes = fitted.blind_spot(lost)
+        of_slopes = self._sample.keeping(self.found.single, fitted.blind_spot(lost))
         unbounded = of_slopes + np.concatenate((np.zeros(width), of_fitted.blind_spot()))
         return BlindSpots(omitted, unbounded), of_slopes if lost.any() else None
 
@@ -135,8 +168,8 @@ class _Report:
         if slope_spot is not None:
             unbounded[1 : layout[MEAN].stop] = model.encoder.designs[MEAN].natural(slope_spot[layout[MEAN]])[1:] != 0
         weight, spanned = float(sample.weights @ is_counted), omitted & (np.arange(layout.size) > 0)
-        short = result.short
-        is_noisy = choice.small_sample is not False and short.leverage > NOISY
+        leverage = result.short.leverage + len(found.single.rows) / sample.rows.count
+        is_noisy = choice.small_sample is not False and leverage > NOISY
         is_fitted = sample.levels.totals(is_counted * 1.0) > 0
         return Estimate(
             theta=result.theta,
@@ -145,7 +178,7 @@ class _Report:
             free=found.free,
             omitted=omitted,
             unbounded=unbounded,
-            loglik=(found.maximum.value + first_pass.sums.log_jacobian) * self._counts.total / weight,
+            loglik=self._loglik * self._counts.total / weight,
             counts=self._counts,
             rows=int(is_counted.sum()),
             weight=weight,
@@ -157,14 +190,16 @@ class _Report:
             variance_notes=uncertainty.notes,
             typical_sigma=self._typical_sigma() if SCALE in sample.columns else np.nan,
             failed_replicates=uncertainty.failed_replicates,
-            absorbed=AbsorbedEstimate(is_fitted, short.free_effects, is_noisy, found.slope_drift, slope_spot),
+            absorbed=AbsorbedEstimate(
+                is_fitted, self._connections.free_effects(), is_noisy, found.slope_drift, slope_spot
+            ),
             influence=uncertainty.influence,
         )
 
     def _least_squares(self) -> Array:
         """Its slopes, with the intercept that gives the right mean beside the likelihood's effects."""
         sample, coefficients = self._sample, self._whole.slopes
-        residuals = sample.target - sample.movement(np.concatenate((coefficients, self.result.effects)))
+        residuals = sample.target - sample.movement(np.concatenate((coefficients, self._effects)))
         coefficients[0] = sample.model.encoder.outcome_origin + np.average(residuals, weights=sample.weights)
         return coefficients
 

@@ -49,7 +49,7 @@ class Variances:
         elif self.choice.kind == "robust" or self.found.method is Method.TRIMMING:
             found = self._from_scores()
         else:
-            inflation = self.found.short.inflation if self._is_corrected else 1.0
+            inflation = self.found.short.variance_factor if self._is_corrected else 1.0
             corrections = ["variances times n / (n - k)"] if self._is_corrected else []
             matrix = self.found.bread * inflation
             found = Uncertainty(

@@ -1,5 +1,6 @@
 """What follows from which levels meet: connected parts, the number of free effects, and effects that run off."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,6 +10,8 @@ from scipy.sparse.csgraph import connected_components
 from latentreg.arrays import Array, DenseOrSparse
 from latentreg.solve.absorbed.levels import LevelGram, Levels, Pair
 from latentreg.solve.linalg import is_dense
+
+MOST_ROUNDS = 20  # of removing single rows. Only a long chain needs more, and the few left do no harm
 
 
 def connected_parts(table: DenseOrSparse) -> tuple[Array, Array]:
@@ -142,3 +145,36 @@ def _heights(above: Array, below: Array, count: int) -> Array:
     while (late := heights[higher] <= heights[lower]).any():
         np.maximum.at(heights, higher[late], heights[lower[late]] + 1)
     return np.asarray(heights[cycle_of])
+
+
+@dataclass(frozen=True)
+class SingleRows:
+    """Rows that are alone in some level, once those before them are gone. That level's effect fits each exactly."""
+
+    rounds: list[tuple[int, Array]]  # a factor, and rows
+
+    @classmethod
+    def of(cls, levels: Levels, copies: Array) -> "SingleRows":
+        """`copies` counts each row's observations, and is 0 in a row that is left out."""
+        copies, rounds = copies.copy(), list[tuple[int, Array]]()
+        for _ in range(MOST_ROUNDS):
+            sizes, before = levels.totals(copies), len(rounds)
+            for factor, place in enumerate(levels.pattern.places):
+                if (is_single := sizes[place] == 1).any():
+                    rounds.append((factor, np.flatnonzero(is_single[levels.codes[factor]] & (copies > 0))))
+                    copies[rounds[-1][1]] = 0
+            if len(rounds) == before:
+                break
+        return cls(rounds)
+
+    @property
+    def rows(self) -> Array:
+        return np.concatenate([np.zeros(0, dtype=np.intp), *(rows for _, rows in self.rounds)])
+
+    def fitted(self, levels: Levels, effects: Array, targets: Callable[[Array], Array]) -> Array:
+        """The effects, with those levels' set so that each row's sum is its target."""
+        effects = effects.copy()
+        for factor, rows in reversed(self.rounds):
+            own = levels.codes[factor][rows] + levels.pattern.places[factor].start
+            effects[own] += targets(rows) - levels.take(rows).spread(effects)
+        return effects
