@@ -93,9 +93,10 @@ WITHOUT_TOP_CODES = {
 
 
 @pytest.mark.parametrize("model", WITHOUT_TOP_CODES)
-def test_a_model_that_cannot_allow_for_a_top_code_says_so(model):
+def test_a_two_equation_model_refuses_a_top_code_that_it_was_not_told_of(model):
     data = world().assign(y=lambda d: np.exp(d.wage).clip(upper=8))
-    with pytest.raises(lr.DataError, match=f"{(data.y == 8).sum()} rows pile up.*cannot allow.*right=inf"):
+    advice = "pass right=8" if model == "hurdle" else "cannot allow"
+    with pytest.raises(lr.DataError, match=f"{(data.y == 8).sum()} rows pile up.*{advice}.*right=inf"):
         WITHOUT_TOP_CODES[model](data)
     with quietly():
         assert WITHOUT_TOP_CODES[model](data, right=np.inf).nobs == len(data)

@@ -218,7 +218,7 @@ def test_predictions_effects_imputation_and_saving(dist, tmp_path):
     effect = (observed(data.x + 1e-4) - observed(data.x - 1e-4)).mean() / 2e-4
     assert fit.margins().estimate.item() == pytest.approx(effect, rel=1e-6)
 
-    everyone, drawn = frozen(dist, intercept + slope * data.x, sigma), fit.impute(seed=1)
+    everyone, drawn = frozen(dist, intercept + slope * data.x, sigma), fit.impute(seed=1, upper=np.inf)
     places = [(everyone.cdf(drawn) / everyone.cdf(1))[data.y <= 1], (everyone.sf(drawn) / everyone.sf(7))[data.y >= 7]]
     assert all(stats.kstest(tail, "uniform").pvalue > 0.01 for tail in places)
     assert stats.kstest(fit.residuals("quantile", seed=1), "norm").pvalue > 0.01
