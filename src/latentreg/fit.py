@@ -656,19 +656,3 @@ class Fit:
         )
 
     __maketables_default_stat_keys__ = ["N", "ll"]  # noqa: RUF012
-
-
-def load(path: FilePath) -> Fit:
-    """Open a model that `fit.save` wrote.
-
-    Parameters
-    ----------
-    path : str or Path
-        The JSON file, from this release or an earlier one.
-
-    Returns
-    -------
-    Fit
-        It predicts for new data, and holds no rows of its own.
-    """
-    return Fit(*saving.load(path))
