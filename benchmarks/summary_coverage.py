@@ -82,6 +82,9 @@ DESIGNS = {
     "random intercept": lambda random: tobit(survey(random, shared=0.3), random_intercept="psu").describe(
         TRUTH, seed=random
     ),
+    "absorbed effects": lambda random: lr.tobit(
+        "pay ~ x | psu", survey(random, shared=0.3), right=CAP, dist="lognormal", cluster="psu"
+    ).describe(TRUTH, seed=random),
 }
 
 

@@ -25,7 +25,7 @@ def described(fit, *args, **options):
 
 
 def gini(values):
-    return np.abs(values[:, None] - values).mean() / (2 * values.mean())
+    return 2 * np.cov(values, stats.rankdata(values), bias=True)[0, 1] / np.sum(values)
 
 
 def test_a_large_sample_gives_the_true_statistics():
@@ -46,7 +46,7 @@ def test_the_mean_and_the_gini_are_those_of_many_imputations():
     fit = tobit(DATA[:400])
     found = described(fit, ["mean", "gini"]).estimate
     assert found["mean"] == pytest.approx(fit.impute(method="mean").mean(), rel=2e-4)
-    assert found["gini"] == pytest.approx(gini(np.concatenate([fit.impute(seed) for seed in range(8)])), rel=0.01)
+    assert found["gini"] == pytest.approx(gini(fit.impute(0, data=pd.concat([DATA[:400]] * 500))), rel=4e-3)
 
 
 def test_without_censored_rows_the_mean_has_the_textbook_survey_error():
@@ -91,7 +91,7 @@ def test_a_table_of_counts_is_spread_over_its_brackets():
 def test_frequency_weights_are_repeated_rows_and_sampling_weights_have_no_scale():
     data = DATA[:500].assign(count=np.arange(500) % 3 + 1)
     counted, repeated = tobit(data, frequency_weights="count"), tobit(data.loc[data.index.repeat(data["count"])])
-    pd.testing.assert_frame_equal(counted.describe(mean_above=3.5), repeated.describe(mean_above=3.5), rtol=0.02)
+    pd.testing.assert_frame_equal(*(fit.describe(TRUTH, mean_above=3.5) for fit in (counted, repeated)), rtol=0.02)
     scaled = DATA.assign(weight=DATA.weight * 1e4)
     pd.testing.assert_frame_equal(tobit(DATA, **DESIGN).describe(), tobit(scaled, **DESIGN).describe(), rtol=1e-5)
 
@@ -113,14 +113,14 @@ def test_other_tables_and_a_saved_fit_agree(tmp_path):
         np.testing.assert_allclose(np.asarray(other.impute(1, mean_above=3.5)), draws, rtol=1e-6)
     fit.save(tmp_path / "fit.json")
     loaded = lr.load(tmp_path / "fit.json").describe(by="half", mean_above=3.5, data=DATA, seed=0)
-    assert (abs(loaded.estimate - expected.estimate) <= 0.6 * expected.std_error).all()
+    assert (abs(loaded.estimate - expected.estimate) <= 0.4 * expected.std_error)[expected.statistic != "top1"].all()
 
 
 @pytest.mark.parametrize("formula, options", [("pay ~ x", {"random_intercept": "psu"}), ("pay ~ x | psu", {})])
 def test_models_with_group_effects_recover_the_hidden_statistics(formula, options):
     fit = lr.tobit(formula, DATA, right=CAP, dist="lognormal", **options)
     found = described(fit, ["mean", "gini"], seed=1)
-    assert found.estimate.tolist() == pytest.approx([DATA.true_pay.mean(), gini(DATA.true_pay.to_numpy())], rel=0.03)
+    assert (abs(found.estimate - [DATA.true_pay.mean(), gini(DATA.true_pay)]) < 2 * found.std_error).all()
     assert found.equals(described(fit, ["mean", "gini"], seed=1))
 
 

@@ -57,7 +57,8 @@ def _point_counts(rows: DescribedRows) -> Array:
 def _grid(rows: DescribedRows, centres: Array) -> tuple[Points, Array]:
     """One point in each slice of a row's probability, with its level. Similar rows take unlike places in the slices."""
     counts, offsets = _point_counts(rows), np.empty(len(centres))
-    offsets[np.argsort(centres)] = (0.5 + GOLDEN * np.arange(len(centres))) % 1
+    order = np.concatenate([group.hidden[np.argsort(centres[group.hidden])] for group in rows.groups])
+    offsets[order] = (0.5 + GOLDEN * np.arange(len(centres))) % 1
     owners, ranks = np.repeat(np.arange(len(counts)), counts), ranks_within(counts)
     is_top, is_open = (rows.sides > 0)[owners], (rows.sides != 0)[owners]
     # The slices narrow towards an open end, where a small chance can hold much of the total.

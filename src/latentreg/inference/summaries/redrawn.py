@@ -17,7 +17,7 @@ from latentreg.tables.table import ROW_NUMBER
 
 IMPUTATIONS = 20
 WITH_OTHER_TAILS = 4  # of the imputations: the differences that other tails make vary little between them
-MOST_DRAWS = 200_000  # beyond one for each row, in rows that count many observations
+MOST_DRAWS = 50_000  # beyond one for each row, in rows that count many observations
 
 
 def _points(rows: DescribedRows) -> Points:
