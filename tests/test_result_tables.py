@@ -233,3 +233,9 @@ def test_plain_estimates_are_pooled_by_rubins_rules():
 def test_what_cannot_be_pooled(arguments, options, message):
     with pytest.raises(lr.DataError, match=message):
         lr.pool(*arguments, **options)
+
+
+def test_absorbed_effects_share_a_row_with_dummies():
+    fits = [lr.tobit("y ~ x | firm", DATA, right=5), FIT, WIDE]
+    assert rows(fits)["firm fixed effects"] == ["Yes", "No", "Yes"]
+    assert lr.table(fits).splitlines()[2].startswith("Intercept")
