@@ -10,7 +10,7 @@ from latentreg.errors import EstimationError
 from latentreg.fitting.absorbed.maximum import Found, Maximiser
 from latentreg.fitting.absorbed.profiled import Profiled
 from latentreg.fitting.absorbed.shortness import Shortness
-from latentreg.fitting.absorbed.trimming import Trimming, limits_of_rows
+from latentreg.fitting.absorbed.trimming import Trimming
 from latentreg.fitting.uncertainty.small_sample import FEW_CLUSTERS
 from latentreg.likelihoods.location_scale import DF, MEAN, SCALE
 from latentreg.solve.absorbed.objectives import Evaluation
@@ -47,6 +47,7 @@ class Corrected:
     # The slopes' estimating equations are X~'W residuals = 0, and this is the inverse of their Jacobian.
     residuals: Array
     bread: Array
+    stretch: float = 1.0  # the factor for standard errors that come from that
 
     @property
     def rows(self) -> Profiled:
@@ -73,7 +74,7 @@ def choose_method(short: Shortness) -> Method:
     is_noticeable = short.bias * np.abs(slopes[free] / errors).max(initial=0) > NOTICEABLE
     has_levels_enough = max(short.free_effects) >= FEW_CLUSTERS  # the trimmed slopes' errors are clustered by them
     can_trim = has_levels_enough and SCALE in sample.model.scalars
-    return Method.TRIMMING if is_noticeable and can_trim and limits_of_rows(rows) is not None else Method.NONE
+    return Method.TRIMMING if is_noticeable and can_trim and sample.limits is not None else Method.NONE
 
 
 def corrected(short: Shortness, method: Method, maximiser: Maximiser) -> Corrected:
@@ -124,7 +125,7 @@ def _moved(found: Corrected, change: Array) -> Corrected:
 
 def _trimmed(found: Corrected) -> Corrected:
     rows, short = found.rows, found.short
-    limits = limits_of_rows(rows)
+    limits = rows.sample.limits
     assert limits is not None
     trimmed, free = Trimming(rows, limits).trimmed(), rows.found.free[rows.slopes]
     bread, change = np.zeros(found.bread.shape), np.zeros(len(found.theta))
@@ -170,7 +171,8 @@ def _less_first_order_bias(short: Shortness) -> Corrected:
     of_sigma = np.log1p(max(2 * growth_of_sigma, 0)) / 2 - growth_of_sigma
     found = _moved(uncorrected(short), change + of_sigma * every)
     left = LEFT_BY_EXPANSION * short.bias
-    return replace(found, method=Method.EXPANSION, slope_bias=left, sigma_bias=short.sigma_bias / 2)
+    # The correction stretches the estimates by about the bias, and their errors with them.
+    return replace(found, method=Method.EXPANSION, slope_bias=left, sigma_bias=short.bias / 2, stretch=1 + short.bias)
 
 
 def _in_mean(second: dict[tuple[str, str], Array]) -> dict[str, Array]:

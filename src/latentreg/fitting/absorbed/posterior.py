@@ -3,7 +3,7 @@
 A fitted effect is noisy if its level has few rows, and infinite if they are all at a limit. Averages and imputed values
 need the effects' distribution instead. So each factor's effects are taken to be normal, around a linear function of
 their levels' mean regressors (Mundlak 1978), and are drawn in turn, factor by factor. That assumption has no part
-in the slopes or in sigma.
+in the slopes or in sigma, and `calibration.py` limits the harm where it fails.
 """
 
 from dataclasses import dataclass
@@ -18,6 +18,7 @@ from latentreg.solve.absorbed.elimination import Elimination
 from latentreg.solve.absorbed.levels import LevelGram
 from latentreg.solve.absorbed.newton import ROUGH
 from latentreg.solve.absorbed.objectives import AbsorbedRows
+from latentreg.solve.linalg import COLLINEAR
 
 DRAWS = 16  # an average over them has 6% more of the effects' own variance than one over infinitely many
 APPROACH = 5  # first sweeps, which go toward each level's peak by Newton's steps, and draw nothing
@@ -48,16 +49,22 @@ class _Prior:
         terms = terms if len(terms) >= LEVELS_PER_TERM * terms.shape[1] else np.ones((len(terms), 1))
         scaled = terms / np.maximum(np.abs(terms).max(axis=0), np.finfo(float).tiny)
         values, vectors = np.linalg.eigh(scaled.T @ scaled)
-        kept = values > 1e-10 * values[-1]  # the others are collinear
+        kept = values > COLLINEAR * values[-1]
         return cls(scaled @ (vectors[:, kept] / np.sqrt(values[kept])), sigma**2)
 
-    def draw(self, effects: Array, random: np.random.Generator) -> tuple[Array, float]:
-        """Each level's mean, and the variance around it."""
-        levels, terms = self.basis.shape
-        coefficients = effects @ self.basis
-        squares = effects @ effects - coefficients @ coefficients + self.least_variance
+    def draw(self, effects: Array, partners: Array | None, random: np.random.Generator) -> tuple[Array, float]:
+        """Each level's mean, and the variance around it. `partners` is one more term, which changes with each sweep."""
+        (levels, terms), coefficients = self.basis.shape, effects @ self.basis
+        along, slope = np.zeros(levels), 0.0
+        if partners is not None and levels >= LEVELS_PER_TERM * (terms + 1):
+            own = partners - self.basis @ (partners @ self.basis)
+            if own @ own > COLLINEAR * (partners @ partners):
+                along = own / np.linalg.norm(own)
+                slope = effects @ along
+        squares = effects @ effects - coefficients @ coefficients - slope**2 + self.least_variance
         variance = squares / random.chisquare(levels - terms + 1)
-        return self.basis @ (coefficients + np.sqrt(variance) * random.normal(size=terms)), float(variance)
+        noise = np.sqrt(variance) * random.normal(size=terms + 1)
+        return self.basis @ (coefficients + noise[1:]) + along * (slope + noise[0]), float(variance)
 
 
 class Sampler:
@@ -69,12 +76,12 @@ class Sampler:
     def __init__(self, sample: AbsorbedSample, theta: Array, copies: Array) -> None:
         """`copies` counts each row's observations, and is 0 to leave it out."""
         model, levels = sample.model, sample.levels
-        whole = sample.likelihood(copies)
-        predictors = model.layout.predictors(theta, whole.designs)
+        predictors = model.layout.predictors(theta, sample.designs)
         self._sigma, self._places = float(np.exp(np.mean(predictors[SCALE]))), levels.pattern.places
         residuals = sample.rows.recorded.point - predictors[MEAN]
-        self._effects = Elimination(levels.gram(copies)).solve(levels.totals(residuals * copies), ROUGH**2)
-        sizes = levels.totals(copies)
+        self._meetings = levels.gram(copies)
+        self._effects = Elimination(self._meetings).solve(levels.totals(residuals * copies), ROUGH**2)
+        sizes = self._meetings.diagonal
         means = levels.totals(sample.columns[MEAN], copies) / np.where(sizes > 0, sizes, np.inf)[:, None]
         self._priors = [_Prior.of(means[place], sizes[place], self._sigma) for place in self._places]
 
@@ -101,6 +108,15 @@ class Sampler:
             draw[:] = self._effects
         return draws
 
+    def _partners(self, factor: int) -> Array | None:
+        """For the widest factor, each level's mean of the next one's effects: good workers sort into good firms."""
+        widest, *others = self._meetings.pattern.by_width
+        if factor != widest or not others:
+            return None
+        sizes = self._meetings.diagonal[self._places[widest]]
+        totals = self._meetings.tables[widest, others[0]] @ self._effects[self._places[others[0]]]
+        return np.asarray(totals / np.where(sizes > 0, sizes, np.inf))
+
     def _terms_at(self, means: Array) -> _Terms:
         if not len(means):
             return _Terms(means, means, means)
@@ -112,7 +128,7 @@ class Sampler:
     def _sweep(self, is_approach: bool) -> None:
         for factor, place in enumerate(self._places):
             codes, effects = self._rows.levels.codes[factor], self._effects[place]
-            mean, variance = self._priors[factor].draw(effects, self._random)
+            mean, variance = self._priors[factor].draw(effects, self._partners(factor), self._random)
             # The exact rows and the prior, together: a parabola in the step, with this slope and curvature.
             slope = self._totals[place] - self._gram.dot_for(factor, self._effects) - (effects - mean) / variance
             curvature = self._gram.diagonal[place] + 1 / variance

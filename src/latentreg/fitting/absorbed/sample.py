@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from latentreg.arrays import Array
+from latentreg.arrays import Array, PerRow
 from latentreg.errors import DataError
 from latentreg.fitting.model import Model
 from latentreg.likelihoods.location_scale import MEAN
@@ -13,6 +13,7 @@ from latentreg.likelihoods.outcome import taken
 from latentreg.sample.absorbed import Absorbed
 from latentreg.sample.batch import Batch, Piece
 from latentreg.sample.learning import machine_memory
+from latentreg.sample.limits import LEFT, RIGHT
 from latentreg.solve.absorbed.graph import SingleRows
 from latentreg.solve.absorbed.levels import Levels
 from latentreg.solve.absorbed.objectives import AbsorbedRows
@@ -99,14 +100,35 @@ class AbsorbedSample:
         point = self.rows.recorded.point - self.model.encoder.outcome_origin
         return point if self.offset is None else point - self.offset
 
-    def likelihood(self, weights: Array) -> AbsorbedRows:
-        """That of the rows which have weight."""
+    @cached_property
+    def limits(self) -> tuple[PerRow, PerRow] | None:
+        """Every row's limits on the model's scale, if the outcome is only censored, and those limits are known."""
+        recorded, rule = self.rows.recorded, self.model.encoder.rule
+        if recorded.is_truncated or np.any(recorded.is_bracketed):
+            return None
+        limits = []
+        for side, limit in zip((LEFT, RIGHT), rule.window(rule.limits.values(self.table)), strict=True):
+            is_beyond = self.sides == side
+            if limit is None:  # flags imply a limit only if all that they mark is at one value
+                limit = recorded.point[is_beyond.argmax()] if is_beyond.any() else side * np.inf
+            is_claimed = rule.by_flag(side) or rule.limits[side] is None
+            if is_claimed and ((side * recorded.point > side * limit) | (is_beyond & (recorded.point != limit))).any():
+                return None
+            limits.append(limit)
+        return limits[0], limits[1]
+
+    @cached_property
+    def designs(self) -> dict[str, Matrix]:
         designs = {name: Matrix(columns.T, columns.shape[1]) for name, columns in self.columns.items()}
         designs[MEAN].offset = self.offset
+        return designs
+
+    def likelihood(self, weights: Array) -> AbsorbedRows:
+        """That of the rows which have weight."""
         used, outcomes = np.flatnonzero(weights), Rows(self.rows.count, {}, self.rows.recorded).numbered()
         chunks = (used[start : start + CHUNK_ROWS] for start in range(0, len(used), CHUNK_ROWS))
         parts = [part for chunk in chunks for part in self.model.parts(outcomes.take(chunk))]
-        return AbsorbedRows(self.model.layout, MEAN, designs, self.levels, weights, parts)
+        return AbsorbedRows(self.model.layout, MEAN, self.designs, self.levels, weights, parts)
 
 
 def _by_row(equation: str, pieces: list[Piece]) -> Array:

@@ -26,24 +26,6 @@ LONGEST_LEVEL = 32  # rows. A longer level has many pairs and little bias, and k
 WIDEST_GAP = 4.0  # in sigmas: under heavy tails, a pair's difference counts as no more than this
 
 
-def limits_of_rows(rows: Profiled) -> tuple[PerRow, PerRow] | None:
-    """Every row's limits on the model's scale, if the outcome is only censored, and those limits are known."""
-    recorded, rule, sides = rows.sample.rows.recorded, rows.sample.model.encoder.rule, rows.sample.sides
-    if recorded.is_truncated or np.any(recorded.is_bracketed):
-        return None
-    limits = []
-    for side, limit in zip((LEFT, RIGHT), rule.window(rule.limits.values(rows.sample.table)), strict=True):
-        points = recorded.point[sides == side]
-        if limit is None:  # flags imply a limit only if all that they mark is at one value
-            limit = points[0] if len(points) else side * np.inf
-        if rule.by_flag(side) or rule.limits[side] is None:
-            beyond = side * recorded.point > side * limit
-            if beyond.any() or ((sides == side) & (recorded.point != limit)).any():
-                return None
-        limits.append(limit)
-    return limits[0], limits[1]
-
-
 @dataclass(frozen=True)
 class Trimmed:
     residuals: Array

@@ -51,7 +51,7 @@ class Variances:
         else:
             inflation = self.found.short.variance_factor if self._is_corrected else 1.0
             corrections = ["variances times n / (n - k)"] if self._is_corrected else []
-            matrix = self.found.bread * inflation
+            matrix = self.found.bread * (inflation * self.found.stretch**2)
             found = Uncertainty(
                 self.found.theta, Covariance(matrix, "hessian", OBSERVED_INFORMATION, corrections=corrections)
             )
@@ -96,7 +96,7 @@ class Variances:
         job = AbsorbedSandwich(
             self.found, sandwich_of(sampling, self.source, census), self.is_counted, self._is_corrected
         )
-        matrix, description = job.matrix(), sandwich_description(sampling, job.meats)
+        matrix, description = job.matrix() * self.found.stretch**2, sandwich_description(sampling, job.meats)
         if job.meats[0].way and not sampling.units:
             description = (
                 f"clustered by {model.absorbed[self.found.rows.sample.levels.pattern.widest]}, as trimmed pairs are"

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -48,6 +49,7 @@ class _Step:
     border: Reduced
     profile: Callable[[], Profile]
     is_concave: bool
+    in_dip: Array  # under heavy tails, an effect midway between two distant rows has no slope, and yet is no maximum
 
 
 @dataclass
@@ -76,6 +78,10 @@ class Climb:
                 reason = Reason.UNSETTLED if isinstance(failure, NotSolved) else Reason.NO_CURVATURE
                 raise NoMaximum(reason, theta, at.value) from None
             decrement, pulls = abs(step.gain) / self.size, step.border.rest
+            if decrement < NEAR and step.in_dip.any():
+                effects = effects + step.in_dip * self.unit(theta)
+                at = objective(theta, effects)
+                continue
             if decrement < NEARLY_CONVERGED and tolerance == FINE:
                 if not step.is_concave:
                     raise NoMaximum(Reason.FLAT, theta, at.value)
@@ -88,10 +94,13 @@ class Climb:
         raise NoMaximum(Reason.UNSETTLED, theta, at.value)
 
     def _step(self, at: Evaluation, least: Array, tolerance: float, pulls: Array | None) -> _Step:
-        try:
-            return self._step_under(at.information(False), at, least, tolerance, pulls)
-        except np.linalg.LinAlgError:  # heavy tails give some levels a negative curvature
-            return self._step_under(at.information(True), at, least, tolerance, pulls)
+        whole = at.information(False)
+        in_dip = whole.gram.diagonal < -least
+        if not in_dip.any():
+            with suppress(np.linalg.LinAlgError):
+                return self._step_under(whole, at, least, tolerance, pulls)
+        # Heavy tails give outlying rows a negative curvature.
+        return replace(self._step_under(at.information(True), at, least, tolerance, pulls), in_dip=in_dip)
 
     def _step_under(
         self, whole: Information, at: Evaluation, least: Array, tolerance: float, pulls: Array | None
@@ -108,7 +117,9 @@ class Climb:
         parts = (own - of_border @ step[:, None] for own, of_border in zip(gradient[:2], border[:2], strict=True))
         of_effects = solver.expand(*parts)[:, 0]
         gain = step @ at.gradient + of_effects @ at.effects_gradient
-        return _Step(step, of_effects, gain, border, partial(profile_of, whole, solver, border), not repaired)
+        return _Step(
+            step, of_effects, gain, border, partial(profile_of, whole, solver, border), not repaired, np.zeros(0, bool)
+        )
 
     def _line_search(
         self, objective: Objective, theta: Array, effects: Array, at: Evaluation, step: _Step
