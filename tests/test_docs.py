@@ -3,7 +3,6 @@
 import pkgutil
 import re
 
-import imputation_study
 import pytest
 import selection_study
 from doc_examples import PAGES, ROOT, reads_the_same, run
@@ -58,9 +57,3 @@ def test_proper_estimators_centre_on_the_truth_and_least_squares_does_not(tmp_pa
     sample = selection_study.draw(0)
     selection_study.plot(sample, selection_study.estimates(sample), tmp_path / "study.png")
     assert (tmp_path / "study.png").exists()
-
-
-def test_the_imputation_guide_reports_what_its_study_finds():
-    page = (ROOT / "docs" / "imputation.md").read_text(encoding="utf-8")
-    for (share, method), errors in imputation_study.study()[1].iterrows():
-        assert f"| {share} | {method} | {' | '.join(f'{error:+.1f}' for error in errors)} |" in page

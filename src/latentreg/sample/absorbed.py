@@ -61,7 +61,7 @@ class AbsorbedFactor:
             return factor, codes[0]
         if math.prod(factor._grid) > MOST_CELLS:
             raise DataError(f"{self.name} crosses too many columns to number its levels. Combine some of them first.")
-        levels, cells = numbered(np.ravel_multi_index(codes, factor._grid))
+        levels, cells = numbered(np.asarray(np.ravel_multi_index(codes, factor._grid)))
         return replace(factor, cells=cells), levels
 
     @cached_property

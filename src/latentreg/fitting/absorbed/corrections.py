@@ -12,7 +12,7 @@ from latentreg.fitting.absorbed.profiled import Profiled
 from latentreg.fitting.absorbed.shortness import Shortness
 from latentreg.fitting.absorbed.trimming import Trimming
 from latentreg.fitting.uncertainty.small_sample import FEW_CLUSTERS
-from latentreg.likelihoods.location_scale import DF, MEAN, SCALE
+from latentreg.likelihoods.location_scale import MEAN, SCALE
 from latentreg.solve.absorbed.objectives import Evaluation
 from latentreg.solve.linalg import Cholesky, submatrix
 from latentreg.solve.newton import NoMaximum
@@ -61,7 +61,7 @@ def uncorrected(short: Shortness) -> Corrected:
 
 def choose_method(short: Shortness) -> Method:
     rows, sample = short.rows, short.rows.sample
-    if rows.found.free[sample.model.layout.mask(*{DF} & {*sample.model.scalars})].any() and short.leverage > SHORT:
+    if sample.model.family.estimates_shape and short.leverage > SHORT:
         raise EstimationError(
             f"With about {1 / short.leverage:.0f} rows to each absorbed effect, the errors' tails cannot be told from "
             f"the effects, so df would be far off. Fix it, as with df=5. {_WAY_OUT}"

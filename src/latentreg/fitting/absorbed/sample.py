@@ -9,7 +9,7 @@ from latentreg.arrays import Array, PerRow
 from latentreg.errors import DataError
 from latentreg.fitting.model import Model
 from latentreg.likelihoods.location_scale import MEAN
-from latentreg.likelihoods.outcome import taken
+from latentreg.likelihoods.outcome import joined, taken
 from latentreg.sample.absorbed import Absorbed
 from latentreg.sample.batch import Batch, Piece
 from latentreg.sample.learning import machine_memory
@@ -48,13 +48,13 @@ class AbsorbedSample:
         learned = each(lambda factor: factor.learn(table), model.encoder.absorbed.factors, rows.count)
         absorbed = Absorbed(tuple(factor for factor, _ in learned))
         levels = Levels.of([codes for _, codes in learned], absorbed.counts)
-        offsets = [piece.rows.designs[MEAN].offset for piece in pieces]
+        offset = joined([piece.rows.designs[MEAN].offset for piece in pieces], [piece.rows.count for piece in pieces])
         return cls(
             replace(model, encoder=replace(model.encoder, absorbed=absorbed)),
             table,
             rows,
             {name: _by_row(name, pieces) for name in model.encoder.designs},
-            None if offsets[0] is None else np.concatenate(offsets),
+            offset,
             levels,
         )
 

@@ -77,12 +77,12 @@ class AbsorbedSandwich:
         has_weight = rows.weights != 0
         first = {MEAN: self.found.residuals * has_weight, OTHERS: has_weight * 1.0}
         layout = Layout({name: matrix.width for name, matrix in matrices.items()})
-        return self._units.meats(layout, LocalBlocks([[(scored, first)]], 0), sample.copies @ self.is_counted)
+        return self._units.meats(layout, LocalBlocks([[(scored, first)]], 0), float(sample.copies @ self.is_counted))
 
     def matrix(self) -> Array:
         """For all parameters."""
         pieces = {meat.way: self._piece(meat) for meat in self.meats}
-        matrix: Array = sum(meat.sign * pieces[meat.way] for meat in self.meats)  # type: ignore[assignment]
+        matrix: Array = np.sum([meat.sign * pieces[meat.way] for meat in self.meats], axis=0)
         if len(pieces) > 1:
             free = self._rows.found.free
             few = [meat.way for meat in self.meats if self._are_few(meat)]
@@ -140,7 +140,7 @@ class AbsorbedSandwich:
                 cells, of_cell, count = np.arange(len(codes)), codes, rows.sample.copies
             else:
                 cells, distinct = numbered(codes * (units.max() + 1) + units)
-                of_cell, count = distinct // (units.max() + 1), 1.0
+                of_cell, count = distinct // (units.max() + 1), np.ones(len(distinct))
             grouping = grouping_operator(cells, len(of_cell), rows.curvatures)
             inverse = 1 / (rows.level_curvatures[place][of_cell] * count)
             whole = np.einsum("nk,nk,n->k", rows.columns, rows.columns, rows.curvatures)
@@ -157,7 +157,7 @@ class AbsorbedSandwich:
 
     @cached_property
     def _gram(self) -> Array:
-        return self._rows.found.maximum.profile.information[np.ix_(self._free_columns, self._free_columns)]
+        return np.asarray(self._rows.found.maximum.profile.information[np.ix_(self._free_columns, self._free_columns)])
 
     @cached_property
     def _leverages(self) -> Array:

@@ -102,6 +102,11 @@ class Trimming:
         step = CHUNK_ROWS // 4
         return ((suspects[at : at + step], members, starts, sizes) for at in range(0, len(suspects), step))
 
+    def _is_outside(self, one: Array, other: Array) -> Array:
+        """Whether one row's error is beyond the other's limits."""
+        errors, lower, upper = self._errors
+        return np.asarray((errors[one] < taken(lower, other)) | (errors[one] > taken(upper, other)))
+
     def _changes(
         self, suspects: Array, members: Array, starts: Array, sizes: Array, inverse: Array
     ) -> tuple[list[Array], list[Array], Array]:
@@ -111,7 +116,7 @@ class Trimming:
         ends = np.cumsum(sizes[levels])
         other = members[np.arange(len(one)) + np.repeat(starts[levels] + sizes[levels] - ends, sizes[levels])]
         gap = errors[one] - errors[other]
-        is_cut = (errors[one] < taken(lower, other)) | (errors[one] > taken(upper, other))
+        is_cut = self._is_outside(one, other)
         if self._widest_gap < np.inf:
             is_cut |= np.abs(gap) > self._widest_gap
         one, other, gap = one[is_cut], other[is_cut], gap[is_cut]
@@ -120,11 +125,11 @@ class Trimming:
             np.minimum(taken(upper, one), taken(upper, other)),
         )
         cut, other_cut = (np.minimum(np.maximum(errors[at], floor), ceiling) for at in (one, other))
-        is_other_cut = other_cut != errors[other]
+        is_other_cut = self._is_outside(other, one)
         difference = np.clip(cut - other_cut, -self._widest_gap, self._widest_gap)
         # The difference falls as the first row's mean rises, at a rate of 1 less 1 for each row that is cut.
         is_flat = (floor >= ceiling) | (np.abs(difference) == self._widest_gap)
-        lost = np.where(is_flat, 1.0, 1.0 * (cut != errors[one]) + is_other_cut)
+        lost = np.where(is_flat, 1.0, 1.0 * self._is_outside(one, other) + is_other_cut)
         share = np.where(is_other_cut | (np.abs(gap) > self._widest_gap), 0.5, 1.0)  # such a pair is met from both ends
         share *= inverse[self._codes[one]]
         weights, change = self.rows.weights, share * (difference - gap)

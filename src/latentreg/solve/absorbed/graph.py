@@ -109,7 +109,8 @@ def find_separated(levels: Levels, sides: Array, used: Array) -> Separated:
         cells = pattern.crossings[one, other]
         of_one, of_other = connected_parts(cells.table(np.bincount(levels.cells[one, other], closed, cells.size)))
         ends = of_one[censored.codes[one][kept]], of_other[censored.codes[other][kept]]
-        heights = _heights(*np.where(side[kept] > 0, ends, ends[::-1]), max(of_one.max(), of_other.max()) + 1)
+        above, below = np.where(side[kept] > 0, ends, ends[::-1])
+        heights = _heights(above, below, max(of_one.max(), of_other.max()) + 1)
         drift[pattern.places[one]], drift[pattern.places[other]] = heights[of_one], -heights[of_other]
         crossing = kept[heights[ends[0]] != heights[ends[1]]]
     for factor, rows in reversed(rounds):  # each level outruns whatever was removed after it

@@ -26,7 +26,8 @@ def numbered(values: Array) -> tuple[Array, Array]:
         shifted = np.subtract(values, least, dtype=np.intp)
         occurs = np.bincount(shifted) > 0
         return (np.cumsum(occurs) - 1).take(shifted), np.flatnonzero(occurs) + least
-    return pd.factorize(values, sort=True)
+    positions, distinct = pd.factorize(values, sort=True)
+    return np.asarray(positions), np.asarray(distinct)
 
 
 def places_of(counts: Sequence[int]) -> list[slice]:
