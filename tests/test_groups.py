@@ -74,6 +74,14 @@ def test_an_analyte_detected_in_one_arm_gets_the_likelihood_ratios_p_value(arm):
     assert slopes(logged).p_value.item() == pytest.approx(row.p_value, rel=1e-5)
 
 
+@pytest.mark.parametrize(("formula", "options"), [("y ~ treated | batch", {}), ("y ~ treated", {"cluster": "batch"})])
+def test_no_likelihood_ratio_is_given_where_it_would_not_hold(formula, options):
+    data = DATA.assign(analyte=0, treated=DATA.works * 1, batch=DATA.region, y=DATA.latent.mask(DATA.works, 0))
+    with quietly():
+        groups = lr.by_group(lr.tobit, formula, data, by="analyte", left=0, **options)
+    assert np.isnan(slopes(groups).p_value.item())
+
+
 def test_a_column_or_group_without_non_detects_fits(tmp_path):
     data = DATA.assign(zinc=np.exp(DATA.latent).round(4))
     data["lead"] = data.zinc.astype(str).mask((data.zinc < 0.5) & (data.g != "a"), "<0.5")

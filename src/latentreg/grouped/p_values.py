@@ -7,7 +7,7 @@ import pandas as pd
 
 from latentreg.arrays import Array
 from latentreg.errors import check_choice
-from latentreg.fitting.steps import arranged
+from latentreg.fitting.location import CensoredLocation
 from latentreg.inference.fitted import Fitted
 from latentreg.inference.likelihood_ratio import has_true_likelihood, observations
 from latentreg.inference.wald import TestResult
@@ -27,7 +27,9 @@ def tests_of_unbounded(fitted: Fitted, rows: Source) -> dict[str, float]:
     likelihood still has a supremum, in which the other arm's rows are certain.
     """
     result, design = fitted.estimate, fitted.model.encoder.designs[MEAN]
-    if not result.blind_spots:
+    if not result.blind_spots or not isinstance(fitted.model, CensoredLocation):
+        return {}
+    if fitted.model.absorbed or fitted.model.encoder.sampling.group:  # the search below would hold their effects fixed
         return {}
     place = fitted.model.layout[MEAN]
     terms = [at for at in np.flatnonzero(result.unbounded[place]).tolist() if at or not design.has_intercept]
@@ -36,7 +38,7 @@ def tests_of_unbounded(fitted: Fitted, rows: Source) -> dict[str, float]:
         return {}
     model = replace(fitted.model, encoder=replace(fitted.model.encoder, separations={}))
     with np.errstate(all="ignore"):
-        first_pass, p_values = model.first_pass(model.encoder.batches(arranged(model, rows))), {}
+        first_pass, p_values = model.first_pass(model.encoder.batches(rows)), {}
     for at in terms:
         free = (result.free | result.unbounded) & np.isfinite(result.maximum)
         free[place.start + at] = False

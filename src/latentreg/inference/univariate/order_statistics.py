@@ -24,6 +24,10 @@ from latentreg.sample.limits import LEFT, RIGHT
 
 MOST_REPEATS = 10_000_000  # frequency weights are written out as rows, at about 200 bytes each
 MOSTLY_CENSORED = 0.8  # beyond this share NADA warns too
+# A small sample has seldom seen the values that decide these, and nothing in it shows what it has missed.
+RULED_BY_TAIL = (Kind.SD, Kind.GINI, Kind.TOP_SHARE)
+SHOWS_ITS_TAIL = 500  # exact values
+ASSUMED_HIGH = "The upper limit is the lognormal's."
 CONTRADICTED = "The line puts the non-detects above their own limits, so it does not suit these values."
 
 
@@ -113,7 +117,7 @@ def _density(scores: Array) -> Array:
 
 
 class OrderStatistics:
-    """`lognormal` gives that distribution's figure, for the limits of a quantile that ranks cannot give."""
+    """`lognormal` gives that distribution's figure, for limits that lie beyond what the sample shows."""
 
     def __init__(
         self, rows: Measurements, design: Design, tail: float, lognormal: Callable[[Statistic], Figure]
@@ -149,7 +153,12 @@ class OrderStatistics:
         size = len(sample.values)
         factor = {Kind.SD: np.sqrt(size / (size - 1)), Kind.VAR_LOG: size / (size - 1)}.get(statistic.kind, 1.0)
         estimate, influence = factor * sample.estimate(statistic), factor * completion.influence(statistic)
-        return from_influence(statistic, estimate, influence, completion.rows, self._design, self._tail)
+        figure = from_influence(statistic, estimate, influence, completion.rows, self._design, self._tail)
+        if statistic.kind in RULED_BY_TAIL and completion.count < SHOWS_ITS_TAIL and sample.values[0] > 0:
+            high = self._lognormal(statistic).high
+            if high > figure.high:
+                return replace(figure, high=high, high_note=ASSUMED_HIGH)
+        return figure
 
     def _quantile(self, statistic: Statistic) -> Figure:
         """Interpolated, as by R's and NumPy's defaults."""
@@ -163,6 +172,6 @@ class OrderStatistics:
             if np.isnan(figure.low) and not np.isnan(assumed.low):
                 figure = replace(figure, low=assumed.low, low_note="The lower limit is the lognormal's.")
             if np.isnan(figure.high) and not np.isnan(assumed.high):
-                figure = replace(figure, high=assumed.high, high_note="The upper limit is the lognormal's.")
+                figure = replace(figure, high=assumed.high, high_note=ASSUMED_HIGH)
         low, high = np.minimum(figure.low, estimate), np.maximum(figure.high, estimate)
         return replace(figure, estimate=estimate, low=low, high=high, note=note)

@@ -1,5 +1,6 @@
 """`lr.rank_test`: whether groups differ, without assuming a distribution."""
 
+import re
 from typing import Any
 
 import numpy as np
@@ -95,6 +96,8 @@ def rank_test(formula: str, data: Any, **options: Any) -> TestResult:
     """
     if not isinstance(formula, str):
         raise DataError(f'The first argument is a formula such as "conc ~ site", not {type(formula).__name__}.')
+    if "|" in re.sub("`[^`]*`", "", formula):
+        raise DataError("A rank test has no fixed or random effects, so its formula takes no bar. Use lr.tobit.")
     request = Request("tobit", formula, given_options("rank_test", options, RANK_TEST_OPTIONS))
     subject = Subject.of(request, open_source(data, request.wanted_columns()), ())
     encoder = subject.model.encoder
