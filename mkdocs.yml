@@ -35,6 +35,8 @@ nav:
       - Predictions and effects: results.md
       - tables.md
       - Imputation and groups: imputation.md
+      - Summaries with non-detects: summaries.md
+      - Many analytes: analytes.md
   - Other ways to run:
       - command-line.md
       - scikit-learn.md

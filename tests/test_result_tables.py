@@ -153,10 +153,10 @@ def awkward_table(**options):
 def test_word_and_excel_hold_text_as_text_and_numbers_as_numbers(tmp_path):
     assert awkward_table(path=tmp_path / "t.docx") == awkward_table(path=tmp_path / "t.xlsx") == awkward_table()
     word = [[cell.text for cell in row.cells] for row in docx.Document(tmp_path / "t.docx").tables[0].rows]
-    assert [row[0] for row in word[1:11:2]] == AWKWARD and word[1][1] == "−1.235e-07*"
+    assert [row[0] for row in word[3:13:2]] == AWKWARD and word[3][1] == "−1.235e-07*"
     sheet = openpyxl.load_workbook(tmp_path / "t.xlsx").active
-    assert [(cell.value, cell.data_type) for cell in sheet["A"][1:11:2]] == [(text, "s") for text in AWKWARD]
-    assert (sheet["B1"].data_type, sheet["B2"].value, sheet["B2"].number_format) == ("s", -1.23456e-7, r"0.000E+00\*")
+    assert [(cell.value, cell.data_type) for cell in sheet["A"][3:13:2]] == [(text, "s") for text in AWKWARD]
+    assert (sheet["B1"].data_type, sheet["B4"].value, sheet["B4"].number_format) == ("s", -1.23456e-7, r"0.000E+00\*")
 
 
 @pytest.mark.parametrize(("suffix", "kind"), [("txt", "text"), ("md", "markdown"), ("TEX", "latex"), ("html", "html")])
