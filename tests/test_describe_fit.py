@@ -4,6 +4,7 @@ import runpy
 from pathlib import Path
 
 import dask.dataframe as dd
+import imputation_study
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -215,3 +216,14 @@ def test_rows_that_cannot_be_described_are_never_dropped_silently():
         unbounded.describe()
     with pytest.raises(lr.DataError, match="needs positive values"):
         fit_named("tobit", world()).describe("var_log")
+
+
+def test_the_known_mean_repairs_real_wages_as_the_manual_reports():
+    page = (Path(__file__).parents[1] / "docs" / "inequality.md").read_text(encoding="utf-8")
+    overall, cases = imputation_study.tables(errors := imputation_study.study())
+    assert (overall.loc["Tobit with the known mean", ["gini", "var_log", "top1"]] < [1, 1.5, 13]).all()
+    assert (errors.loc["Tobit"].tail_low < 0).all() and (errors.loc["Tobit"].tail_high > 0).all()
+    for method, row in overall.iterrows():
+        assert f"| {method} | {' | '.join(f'{error:.1f}' for error in row)} |" in page
+    for (name, share), row in cases.iterrows():
+        assert f"| {name} | {share} | {' | '.join(f'{error:+z.1f}' for error in row)} |" in page
