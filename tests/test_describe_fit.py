@@ -105,6 +105,19 @@ def test_groups_have_their_own_rows_and_one_cluster_gives_no_error():
     assert fit.describe("mean", by="psu").std_error.isna().all()
 
 
+def test_a_percentile_beyond_the_sample_has_no_interval():
+    found = tobit(DATA.assign(low=DATA.pay < 0.25)).describe("p99", by="low").set_index("low")
+    assert found.conf_high.isna().to_dict() == {False: False, True: True}
+
+
+def test_a_known_mean_respects_the_point_of_truncation():
+    fit = tobit(DATA, truncate_above=6)
+    draws = fit.impute(1, mean_above=4.5)[CAPPED]
+    assert draws.mean() == pytest.approx(4.5) and draws.max() < 6
+    with pytest.raises(lr.DataError, match="point of truncation"):
+        fit.impute(1, mean_above=7)
+
+
 def test_other_tables_and_a_saved_fit_agree(tmp_path):
     fit = tobit(DATA, **DESIGN)
     expected, draws = fit.describe(by="half", mean_above=3.5), fit.impute(1, mean_above=3.5)

@@ -34,13 +34,14 @@ def _tops(rule: Rule, top: TopCode, sampling: Sampling, table: Table, values: Ar
     is_top = (values > recorded.point) & (recorded.side >= 0) & ~np.asarray(recorded.is_bracketed)
     places = np.flatnonzero(is_top)
     rows, (limits, upper) = table.take(places), recorded.take(places).ends
+    bounds = np.minimum(top.bounds(rows), np.where(upper > limits, upper, np.inf))
     weights = sampling.read_weights(rows)
     return _Tops(
         places,
         values[places],
         limits,
-        np.minimum(top.bounds(rows), np.where(upper > limits, upper, np.inf)),
-        top.means(rule, rows, limits),
+        bounds,
+        top.means(rule, rows, limits, bounds),
         np.ones(len(places)) if weights is None else np.nan_to_num(weights),
     )
 

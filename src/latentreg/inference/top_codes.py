@@ -133,7 +133,7 @@ class TopCode:
             )
         return np.asarray(np.minimum(upper, bounds))
 
-    def means(self, rule: Rule, table: Table, limits: Array) -> Array:
+    def means(self, rule: Rule, table: Table, limits: Array, bounds: Array) -> Array:
         """The known mean of each top-coded row's cell, or NaN where it has none."""
         if self.is_recorded:
             means = rule.outcome(table)[0]
@@ -148,7 +148,7 @@ class TopCode:
             too_low, advice = means <= limits, "It is the mean of the values above the top code."
         problems = (
             (too_low, f"is not above the limit there. {advice}"),
-            (means >= self.bounds(table), "is not below upper=. Raise that bound."),
+            (means >= bounds, "is not below upper=, or the point of truncation. Correct one or the other."),
             (
                 self.is_logarithm & (means - limits > LARGEST_LOG_EXCESS),
                 f'cannot be a mean of {rule.name}. To match the mean of the amounts, model them with dist="lognormal".',

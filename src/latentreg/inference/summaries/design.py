@@ -47,7 +47,7 @@ class Clustering:
 
     @property
     def _inflation(self) -> Array:
-        return self.sampled / (self.sampled - 1)
+        return np.asarray(self.sampled / (self.sampled - 1))
 
     def score_variance(self, copies: Array) -> DenseOrSparse:
         factors = self._inflation[self.strata] / (copies if self.units is None else 1.0)

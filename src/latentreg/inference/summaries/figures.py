@@ -33,8 +33,9 @@ def figures_of(
     level: float,
 ) -> Figures:
     """`estimates` has a first row under the fitted tail, and further ones under other tails."""
-    is_measured = np.isfinite(estimates[0]) & (np.asarray(df) > 0)  # one row, or one cluster, shows no variation
-    std_errors = np.sqrt(np.where(is_measured, np.maximum(variances, 0), np.nan))
+    # One row or cluster shows no variation, and nor does a quantile that is the largest value.
+    is_measured = np.isfinite(estimates[0]) & (np.asarray(df) > 0) & (variances > 0)
+    std_errors = np.sqrt(np.where(is_measured, variances, np.nan))
     margins = std_errors * critical_value(level, df)
     low, high = np.array([sample.interval(*each) for each in zip(statistics, estimates[0], margins, strict=True)]).T
     return Figures(estimates[0], std_errors, low, high, np.fmin.reduce(estimates), np.fmax.reduce(estimates))

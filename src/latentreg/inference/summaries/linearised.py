@@ -16,7 +16,8 @@ from latentreg.inference.imputation import FromFit
 from latentreg.inference.predictor import STEP, Encoded, Predictor
 from latentreg.inference.summaries.design import Clusterings, Design, Spread, Terms
 from latentreg.inference.summaries.figures import Figures, figures_of, refuse_unimputed
-from latentreg.inference.summaries.rows import DescribedRows, Group, Points, ranks_within
+from latentreg.inference.summaries.grid import grid
+from latentreg.inference.summaries.rows import DescribedRows, Group
 from latentreg.inference.summaries.sample import WeightedSample
 from latentreg.inference.summaries.statistics import Statistic
 from latentreg.inference.summaries.tails import Tails
@@ -31,10 +32,6 @@ from latentreg.solve.scores import score_totals, scored, weighted_gram
 from latentreg.tables.table import Table, block_slices
 from latentreg.variance.covariance import forms_of
 
-FEWEST_POINTS, MOST_POINTS = 4, 32_768  # of one row
-GROUP_POINTS, ALL_GROUPS_POINTS = 8_192, 262_144  # what small groups get: each at most, and together
-GOLDEN = (5**0.5 - 1) / 2  # its multiples fill (0, 1) evenly
-EDGE = 1e-15  # a level that rounds to 1 would have an infinite quantile
 QUANTILE_WIDTH = 40  # about the number of arrays that finding quantiles makes
 
 
@@ -42,31 +39,6 @@ def is_linearisable(fitted: Fitted, fill: FromFit) -> bool:
     model, solution = fitted.model, fitted.estimate.solution
     is_plain_maximum = model.is_maximum_likelihood and solution is not None and solution.information is not None
     return is_plain_maximum and model.row_by_row() is model and not fill.has_group_effects
-
-
-def _point_counts(rows: DescribedRows) -> Array:
-    """Heavy rows, and the rows of small groups, get more points, so that the grid adds little error to any group."""
-    counts, least = np.empty(len(rows.hidden), np.intp), min(GROUP_POINTS, ALL_GROUPS_POINTS // len(rows.groups))
-    for group in (group for group in rows.groups if len(group.hidden)):
-        weights = rows.hidden_weights[group.hidden]
-        wanted = np.clip(FEWEST_POINTS * rows.observations(rows.hidden[group.hidden]), least, ALL_GROUPS_POINTS)
-        counts[group.hidden] = np.clip(wanted * weights / weights.sum(), FEWEST_POINTS, MOST_POINTS)
-    return counts
-
-
-def _grid(rows: DescribedRows, centres: Array) -> tuple[Points, Array]:
-    """One point in each slice of a row's probability, with its level. Similar rows take unlike places in the slices."""
-    counts, offsets = _point_counts(rows), np.empty(len(centres))
-    order = np.concatenate([group.hidden[np.argsort(centres[group.hidden])] for group in rows.groups])
-    offsets[order] = (0.5 + GOLDEN * np.arange(len(centres))) % 1
-    owners, ranks = np.repeat(np.arange(len(counts)), counts), ranks_within(counts)
-    is_top, is_open = (rows.sides > 0)[owners], (rows.sides != 0)[owners]
-    # The slices narrow towards an open end, where a small chance can hold much of the total.
-    near, far = (
-        np.where(is_open, edge * edge * edge, edge) for edge in (np.array([ranks, ranks + 1]) / counts[owners])
-    )
-    from_end = np.maximum(near + offsets[owners] * (far - near), EDGE)
-    return Points(counts, owners, far - near), np.where(is_top, 1 - from_end, from_end)
 
 
 def _row_scores(fitted: Fitted, table: Table) -> DenseOrSparse:
@@ -104,8 +76,6 @@ class Linearised:
 
     def _plain_steps(self) -> dict[str, float]:
         """The predictors that carry uncertainty, each with a small step for when the model gives it no unit."""
-        if self._fitted.estimate.covariance.kind == "none":
-            return {}
         equations = self.fill.predictor.equations
         regressors = self._fitted.model.encoder.regressor_values(self.rows.table)  # they give first stages their units
         steps = {name: STEP * float(regressors[name].std() if name in regressors else 1.0) for name in equations}
@@ -115,7 +85,7 @@ class Linearised:
     def _spread_rows(self) -> tuple[Tails, dict[str, Array]]:
         """The values at the points, and their derivatives in each predictor before any matching."""
         rows, encoded, model = self.rows, self.encoded, self._fitted.model
-        points, levels = _grid(rows, encoded.predictors[MEAN])
+        points, levels = grid(rows, encoded.predictors[MEAN])
         regressors, upper = model.encoder.regressor_values(encoded.table), rows.bounded_upper
         plain_steps = self._plain_steps()
 
@@ -182,7 +152,7 @@ class Linearised:
         gradients = score_totals(layout, every_row, first, self.rows.cells[0] + 1, count + 1)[1:]
         amounts = tails.matched.amounts(values)
         squares = (amounts - np.bincount(owners, tails.points.shares[tails.tops] * amounts, hidden)[owners]) ** 2
-        squares *= tails.weights * (1.0 if self.rows.sampling.frequency else self.rows.hidden_weights[owners])
+        squares = squares * tails.weights * (1.0 if self.rows.sampling.frequency else self.rows.hidden_weights[owners])
         all_growth = np.zeros(len(tails.values))
         all_growth[tails.tops] = np.where(np.isnan(tails.known_means)[tails.cells], 0.0, growth)
         return all_growth, np.bincount(tails.cells, weights * growth), gradients, np.bincount(tails.cells, squares)
@@ -258,8 +228,6 @@ class Linearised:
 
     def _errors(self, group: Group, points: Array, sample: WeightedSample) -> tuple[Array, float]:
         covariance, exact = self._fitted.estimate.covariance, len(group.exact)
-        if covariance.kind == "none":
-            return np.full(len(self.statistics), np.nan), np.inf
         owners = np.concatenate([group.exact, self.rows.hidden[self.tails.points.owners[points]]])
         if len(group.rows) < len(self.rows.weights):
             owners = group.rows.searchsorted(owners)

@@ -35,8 +35,7 @@ def _drawn(rows: DescribedRows, points: Points, seed: Seed) -> Array:
         return np.empty(0)
     if len(points.owners) > len(table):
         table = table.take(points.owners).with_columns({ROW_NUMBER: np.arange(len(points.owners))})
-    redraw = rows.fitted.estimate.covariance.kind != "none"
-    fill = imputation.fill_from(rows.fitted, Uniforms.seeded(seed), redraw, rows.top)
+    fill = imputation.fill_from(rows.fitted, Uniforms.seeded(seed), redraw=True, top=rows.top)
     filled = fill(table, rows.lower[points.owners], rows.bounded_upper[points.owners])
     if (lost := filled["status"] != imputation.IMPUTED).any():
         refuse_unimputed(table, lost)
@@ -65,7 +64,7 @@ def redrawn_figures(rows: DescribedRows, statistics: Sequence[Statistic], level:
                 )
             last_samples[at] = sample
     between = (1 + 1 / IMPUTATIONS) * estimates.var(axis=1, ddof=1)
-    total = np.full(between.shape, np.nan) if covariance.kind == "none" else within.mean(axis=1) + between
+    total = within.mean(axis=1) + between
     with np.errstate(all="ignore"):  # Satterthwaite's, for the two parts
         share, complete_df = np.nan_to_num(between / total), np.minimum(design_df, covariance.df)[:, None]
         df = np.minimum(np.nan_to_num(1 / (share**2 / (IMPUTATIONS - 1) + (1 - share) ** 2 / complete_df)), complete_df)

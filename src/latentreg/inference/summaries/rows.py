@@ -136,8 +136,7 @@ class DescribedRows:
     def cells(self) -> tuple[Array, Array]:
         """Each hidden row's cell, which is -1 unless it is top-coded; and each cell's known mean."""
         tops, cells = np.flatnonzero(self.sides > 0), np.full(len(self.hidden), -1)
-        means = self.top.means(self.rule, self.hidden_table.take(tops), self.lower[tops])
-        self.top.note_coverage(means)
+        means = self.top.means(self.rule, self.hidden_table.take(tops), self.lower[tops], self.bounded_upper[tops])
         cells[tops], distinct = cells_of(means)
         return cells, distinct
 

@@ -115,7 +115,7 @@ class WeightedSample:
                 above = values > estimate
                 return np.asarray((above - self.shares @ above) * self.sparsity(statistic.share))
             case Kind.VAR_LOG:
-                return self._log_deviations**2 - estimate
+                return np.asarray(self._log_deviations**2 - estimate)
             case Kind.GINI:
                 mean_distances = values * (2 * self._cdf - 1) + mean - 2 * np.cumsum(self.shares * values)
                 return np.asarray((mean_distances - estimate * (values + mean)) / mean)
@@ -167,6 +167,10 @@ class WeightedSample:
         if statistic.kind is Kind.QUANTILE and (sparsity := self.sparsity(statistic.share)):
             # Woodruff's: the interval of the level, carried through the quantile function.
             low, own, high = (self.quantile(statistic.share + side * margin / sparsity) for side in (-1, 0, 1))
+            if statistic.share - margin / sparsity < 0:  # the sample ends before the interval does
+                low = min(low, own - margin)
+            if statistic.share + margin / sparsity > 1:
+                high = max(high, own + margin)
             if low < high:
                 return low + (estimate - own), high + (estimate - own)
         if statistic.kind in (Kind.SD, Kind.VAR_LOG) and estimate > 0:

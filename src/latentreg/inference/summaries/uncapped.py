@@ -86,6 +86,8 @@ def describe(
     check_seed(seed)
     source, top = TopCode.given(fitted.model, fitted.source(data, mean_above, upper, *by), mean_above, upper)
     rows = DescribedRows.of(fitted, source, top, by, data is None)
+    cells, means = rows.cells
+    top.note_coverage(means[cells[cells >= 0]])
     fill = imputation.fill_from(fitted, None, False, top)
     chosen = _chosen(rows, fill, asked)
     if rows.is_own and is_linearisable(fitted, fill):
