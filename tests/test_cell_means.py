@@ -1,12 +1,13 @@
 """Top-coded rows that hold their cell's mean, as in census files."""
 
+import imputation_study
 import numpy as np
 import pandas as pd
 import pytest
 from support import quietly
 
 import latentreg as lr
-from latentreg.sample.cell_means import find_cell_means
+from latentreg.sample.cell_means import find_cell_means, standing_apart
 from latentreg.sample.piles import Ties
 
 
@@ -46,3 +47,14 @@ def test_flagged_rows_at_their_true_limits_pass(rows, step):
         assert find_cell_means(Ties.of(data.pay.to_numpy())) is None
         with quietly():
             assert lr.tobit("pay ~ x + C(year)", data, right_censored="top").n_right == data.top.sum()
+
+
+def test_the_heaps_of_real_wages_are_not_taken_for_cell_means():
+    for data, _ in imputation_study.wage_files().values():
+        pay = data.wage.to_numpy()
+        for cap in np.quantile(pay, [0.75, 0.85, 0.9, 0.95, 0.98], method="lower"):
+            exact, capped = Ties.of(pay[pay < cap]), pay[pay >= cap]
+            assert find_cell_means(Ties.of(pay.clip(max=cap))) is None
+            assert standing_apart(exact, Ties.of(np.full(len(capped), cap))) is None
+            found = find_cell_means(Ties.of(np.where(pay < cap, pay, capped.mean())))
+            assert (found.rows, found.highest_exact) == (len(capped), pytest.approx(exact.values[-1]))

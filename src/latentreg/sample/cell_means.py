@@ -10,6 +10,7 @@ from latentreg.sample.piles import MANY_VALUES, NEARBY, SMALLEST_PILE, Ties
 TOP_ROWS = 30  # the highest exact values, whose spacing shows how soon the next one should come
 BY_CHANCE = 1e-6  # a gap that is less likely than this is no accident
 WIDER_THAN_STEPS = 3  # rounded values leave gaps too, so this one must be several times as wide as theirs
+LEAST_GAP = 0.06  # of the way from the median to the top: a heap can empty a narrower stretch below it
 MOST_CELLS = 200
 
 
@@ -37,19 +38,21 @@ def standing_apart(exact: Ties, high: Ties) -> CellMeans | None:
     """The `high` values, if they cannot be limits: rows with such limits would have filled the gap below them."""
     if len(exact.values) < MANY_VALUES or not len(high.values) or high.total < max(SMALLEST_PILE, 2 * len(high.values)):
         return None
+    highest, steps = float(exact.values[-1]), np.diff(exact.values[-TOP_ROWS:])
+    if high.counts @ (high.values - highest) / high.total < WIDER_THAN_STEPS * steps.max():
+        return None
     taken = min(max(int(exact.counts[::-1].cumsum().searchsorted(TOP_ROWS)) + 1, NEARBY), len(exact.values) - 1)
-    top, counts, beyond = exact.values[-taken - 1 :], exact.counts[-taken:], high.values
-    largest_step = float(np.diff(top)[-NEARBY:].max())
-    if top[0] > 0:  # on this scale, even a Pareto tail thins out at a steady rate
-        top, beyond = np.log(top), np.log(beyond)
+    middle = exact.values[exact.counts.cumsum().searchsorted(exact.total / 2)]
+    scale = np.log if min(middle, exact.values[-taken - 1]) > 0 else np.asarray  # on it, a Pareto tail thins steadily
+    top, counts = scale(exact.values[-taken - 1 :]), exact.counts[-taken:]
     crossed = counts @ (top[1:] - top[0]) + high.total * (top[-1] - top[0])
-    empty = high.counts @ (beyond - top[-1])
+    empty = high.counts @ (scale(high.values) - top[-1])
     # Under an exponential tail whose rate is estimated from the top rows, this is the chance of so much empty room.
     is_unlikely = -counts.sum() * np.log1p(empty / crossed) < np.log(BY_CHANCE)
-    if not is_unlikely or empty / high.total < WIDER_THAN_STEPS * np.diff(top)[-NEARBY:].max():
+    if not is_unlikely or empty / high.total < LEAST_GAP * (top[-1] - scale(middle)):
         return None
-    highest = float(exact.values[-1])
-    return CellMeans(high.values, int(high.total), highest, _roundest_above(highest, WIDER_THAN_STEPS * largest_step))
+    limit = _roundest_above(highest, WIDER_THAN_STEPS * float(steps[-NEARBY:].max()))
+    return CellMeans(high.values, int(high.total), highest, limit)
 
 
 def find_cell_means(ties: Ties) -> CellMeans | None:

@@ -151,8 +151,10 @@ class Linearised:
         every_row = Rows(hidden, self.encoded.designs, None)  # type: ignore[arg-type]
         gradients = score_totals(layout, every_row, first, self.rows.cells[0] + 1, count + 1)[1:]
         amounts = tails.matched.amounts(values)
-        squares = (amounts - np.bincount(owners, tails.points.shares[tails.tops] * amounts, hidden)[owners]) ** 2
-        squares = squares * tails.weights * (1.0 if self.rows.sampling.frequency else self.rows.hidden_weights[owners])
+        deviations = amounts - np.bincount(owners, tails.points.shares[tails.tops] * amounts, hidden)[owners]
+        squares = (
+            deviations**2 * tails.weights * (1.0 if self.rows.sampling.frequency else self.rows.hidden_weights[owners])
+        )
         all_growth = np.zeros(len(tails.values))
         all_growth[tails.tops] = np.where(np.isnan(tails.known_means)[tails.cells], 0.0, growth)
         return all_growth, np.bincount(tails.cells, weights * growth), gradients, np.bincount(tails.cells, squares)

@@ -1,0 +1,161 @@
+"""The part of a fit that predicts, and averages effects."""
+
+from typing import Any
+
+import pandas as pd
+
+from latentreg.docstrings import documented
+from latentreg.fit.estimates import Estimates, Names
+from latentreg.inference import (
+    new_values,
+    prediction,
+    residuals,
+)
+from latentreg.inference.averages import margins
+from latentreg.inference.averages.margins import Averaging
+from latentreg.inference.prediction import Target
+from latentreg.tables.groups import names_of
+
+
+@documented
+class Predictions(Estimates):
+    def predict(
+        self,
+        data: Any = None,
+        kind: str = "latent",
+        *,
+        left: Any = None,
+        right: Any = None,
+        q: float | None = None,
+        value: float | None = None,
+    ) -> Any:
+        """Predict one value for each row.
+
+        Returns
+        -------
+        Series
+            Under the rows' own index, with NaN where an input is missing.
+        """
+        return prediction.predict(self._fitted, data, Target.of(self._fitted.model, kind, q, value), left, right, None)
+
+    def predict_interval(
+        self,
+        data: Any = None,
+        kind: str = "latent",
+        *,
+        level: float = 0.95,
+        new_value: bool = False,
+        left: Any = None,
+        right: Any = None,
+        q: float | None = None,
+        value: float | None = None,
+    ) -> Any:
+        """Predict for each row, with a confidence interval for that mean or chance, or an interval for a new value.
+
+        Returns
+        -------
+        DataFrame
+            `estimate`, `std_error`, `conf_low` and `conf_high`. The interval stays within the prediction's range.
+            With `new_value`: `median`, `pred_low` and `pred_high`.
+        """
+        target = Target.of(self._fitted.model, kind, q, value)
+        if new_value:
+            return new_values.prediction_intervals(self._fitted, data, target, left, right, level)
+        return prediction.predict(self._fitted, data, target, left, right, level)
+
+    def distribution(self, data: Any = None, *, left: Any = None, right: Any = None) -> Any:
+        """The rows' predictive distribution.
+
+        Returns
+        -------
+        Censored, Truncated, Selected or the like
+            With one element for each row.
+        """
+        return prediction.distribution(self._fitted, data, left, right)
+
+    def margins(
+        self,
+        kind: str | None = None,
+        *,
+        variables: Names = None,
+        slope: str = "dydx",
+        at: Any = None,
+        by: Names = None,
+        data: Any = None,
+        weights: Any = None,
+        level: float = 0.95,
+        left: Any = None,
+        right: Any = None,
+        q: float | None = None,
+        value: float | None = None,
+    ) -> pd.DataFrame:
+        """Average marginal effects on a prediction: slopes for numbers, and changes from the base level for factors.
+
+        `kind` is `default_effect` unless given.
+
+        Returns
+        -------
+        DataFrame
+            A row for each effect, and each value of `at` and `by`, with `estimate`, `std_error`, `statistic`,
+            `p_value`, `conf_low` and `conf_high`.
+        """
+        target = Target.of(self._fitted.model, kind or self._fitted.default_kind_with(left, right), q, value)
+        over = Averaging(data, at, by, left, right, weights)
+        return margins.marginal_effects(self._fitted, target, over, names_of(variables) or None, level, slope=slope)
+
+    def average_prediction(
+        self,
+        kind: str | None = None,
+        *,
+        at: Any = None,
+        by: Names = None,
+        data: Any = None,
+        weights: Any = None,
+        level: float = 0.95,
+        left: Any = None,
+        right: Any = None,
+        q: float | None = None,
+        value: float | None = None,
+    ) -> pd.DataFrame:
+        """The mean of a prediction over the rows, with its standard error.
+
+        `kind` is `default_effect` unless given.
+
+        Returns
+        -------
+        DataFrame
+            A row for each value of `at` and `by`, with `estimate`, `std_error`, `statistic`, `p_value`, `conf_low`
+            and `conf_high`.
+        """
+        target = Target.of(self._fitted.model, kind or self._fitted.default_kind_with(left, right), q, value)
+        return margins.average_predictions(self._fitted, target, Averaging(data, at, by, left, right, weights), level)
+
+    def decompose(
+        self,
+        *,
+        variables: Names = None,
+        at: Any = None,
+        by: Names = None,
+        data: Any = None,
+        weights: Any = None,
+        level: float = 0.95,
+    ) -> pd.DataFrame:
+        """McDonald and Moffitt's split of each effect on the recorded mean into probability and amount parts.
+
+        Returns
+        -------
+        DataFrame
+            As for `margins`, with rows for each part of each effect.
+        """
+        over = Averaging(data, at, by, weights=weights)
+        return margins.split_effects(self._fitted, over, names_of(variables) or None, level)
+
+    def forecast_scores(self, data: Any = None) -> Any:
+        """How well the fit forecasts each row's outcome. Lower is better.
+
+        Returns
+        -------
+        DataFrame
+            `log_score` (minus the row's log-likelihood) and, where it is defined, `crps`.
+        """
+        return residuals.forecast_scores(self._fitted, data)
