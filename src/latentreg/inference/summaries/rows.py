@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -17,9 +17,10 @@ from latentreg.sample.census import sandwich_of, take_census
 from latentreg.sample.encoder import Encoder
 from latentreg.sample.recording import MISSING, Rule
 from latentreg.sample.sampling import Sampling
+from latentreg.tables.gathering import in_memory
 from latentreg.tables.groups import Key, in_order, split
 from latentreg.tables.numeric import flags
-from latentreg.tables.table import Source, Table, concatenated
+from latentreg.tables.table import Source, Table
 
 
 class Group(NamedTuple):
@@ -74,10 +75,7 @@ class DescribedRows:
         encoder = fitted.model.encoder
         columns = list(dict.fromkeys([*encoder.columns, *top.columns, *by]))
         source.require(columns)
-        if isinstance(source, Table):
-            whole = source.take(slice(0, len(source)))
-        else:  # a sort needs all the values in one place
-            whole = concatenated(source.blocks(columns).map(partial(Table.detached, columns=columns)).collect())
+        whole = in_memory(source, columns)  # a sort needs all the values in one place
         rule = encoder.rule.reading(source).in_own_units()
         batch = replace(encoder, rule=rule).choose(whole)
         if not batch.pieces:
