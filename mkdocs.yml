@@ -35,6 +35,7 @@ nav:
       - Predictions and effects: results.md
       - tables.md
       - Imputation and groups: imputation.md
+      - Inequality and other summaries: inequality.md
       - Summaries with non-detects: summaries.md
       - Many analytes: analytes.md
   - Other ways to run:
