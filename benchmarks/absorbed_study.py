@@ -130,7 +130,7 @@ def others():
 
 
 def imputed():
-    """20,000 workers in 1,500 firms: the mean error, and the worst of five samples, in the variances of pay and effects."""
+    """20,000 workers in 1,500 firms: the variances' mean errors over five samples, and the worst error."""
 
     def skewed(ability):
         return (np.exp(0.5 * ability) - 1.133) / 0.604

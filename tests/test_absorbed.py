@@ -241,7 +241,7 @@ def test_tables_groups_reports_and_the_command_line(data, tmp_path, capsys):
     fit.report(tmp_path / "report.html")
     assert "Absorbed worker" in (tmp_path / "report.html").read_text()
     data.to_csv(tmp_path / "pay.csv", index=False)
-    main(["tobit", "y ~ x | worker + firm", str(tmp_path / "pay.csv"), "--right", "1"])
+    main(["tobit", str(tmp_path / "pay.csv"), "y ~ x | worker + firm", "--right", "1"])
     assert capsys.readouterr().out.strip() == str(fit)
 
 

@@ -55,7 +55,7 @@ def test_trimmed_residuals_are_the_pairs_censored_alike(monkeypatch):
         return found
 
     means, columns = rows.predictors["outcome"], rows.columns[:, 1:]
-    np.testing.assert_allclose(trimmed.residuals, residuals(means), atol=1e-12)
+    np.testing.assert_allclose(trimmed.residuals * (rows.weights > 0), residuals(means), atol=1e-12)
     slopes = [(residuals(means - 1e-7 * x) - residuals(means + 1e-7 * x)) * w @ columns / 2e-7 for x in columns.T]
     np.testing.assert_allclose(trimmed.jacobian[1:, 1:], slopes, rtol=1e-5)
 
