@@ -27,6 +27,7 @@ nav:
   - Models:
       - models.md
       - distributions.md
+      - fixed-effects.md
       - selection.md
       - instruments.md
   - Results:
