@@ -1,6 +1,6 @@
 """Bias and coverage with a few rows to each absorbed effect: python benchmarks/absorbed_study.py [TABLE ...]
 
-It prints the tables of docs/fixed-effects.md, in about six minutes.
+It prints the tables of docs/fixed-effects.md, in about 15 minutes.
 """
 
 import sys
@@ -61,12 +61,12 @@ def small():
 
 
 def large():
-    """A million rows, ten times over. The average effect is from the first sample."""
+    """A million rows, 25 times over. The average effect is from the first sample."""
     for length in (2, 4, 8):
         for share in (0.1, 0.4):
             random, cap = np.random.default_rng([length, int(10 * share)]), cap_for(share, length)
             plain, default, effect = [], [], None
-            for _ in range(10):
+            for _ in range(25):
                 data = short_panel(random, 1_000_000 // length, length)
                 plain.append(outcomes(lr.tobit(FORMULA, data, right=cap, small_sample=False).tidy(), TRUTH))
                 fit = lr.tobit(FORMULA, data, right=cap)

@@ -8,8 +8,18 @@ import re
 import warnings
 from pathlib import Path
 
-from suites import SUITES
+import suites
+from absorbed import absorbed
+from distributions import distributions
+from summaries import inequality
 
+SUITES = {
+    suite.__name__: suite
+    for suite in (
+        *(suites.tobit, suites.family, distributions, suites.inference, suites.replicates, absorbed, inequality),
+        *(suites.groups, suites.command_line, suites.wide, suites.dask, suites.alternatives, suites.interfaces),
+    )
+}
 PAGE = Path(__file__).parents[1] / "docs" / "speed.md"
 YARDSTICKS = ("X'X", "one fit", "no factors", "reading it")  # lower bounds rather than rivals
 

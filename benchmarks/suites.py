@@ -155,6 +155,23 @@ def inference():
         yield Row("`report`, with six plots", timed(lambda: fit.report(Path(folder, "r.html")))[0], {"one fit": plain})
 
 
+def replicates():
+    """Refits under other weights, 200,000 x 10"""
+    data, formula, cap, _ = simulate(200_000, 10)
+    random = np.random.default_rng(1)
+    weights = {f"w{at}": random.integers(0, 200, len(data)) for at in range(80)}
+    data = data.assign(firm=random.integers(5_000, size=len(data)), w=random.integers(50, 150, len(data)), **weights)
+    plain = timed(lambda: with_errors(lr.tobit(formula, data, right=cap)))[0]
+    survey = {"sampling_weights": "w", "replicate_weights": list(weights), "replicate_multiplier": 4 / 80}
+    for name, count, options in (
+        ("80 replicate weights", 80, survey),
+        ("200 bootstrap draws of 5,000 clusters", 200, {"vcov": "bootstrap", "cluster": "firm"}),
+        ("200 bootstrap draws of rows", 200, {"vcov": "bootstrap"}),
+    ):
+        seconds = timed(lambda: with_errors(lr.tobit(formula, data, right=cap, **options)))[0]
+        yield Row(name, seconds, {f"{count} plain fits": count * plain})
+
+
 def groups():
     """Fitting and imputing by group, 10 regressors"""
     for count, rows in ((500, 5 * MILLION), (10_000, MILLION)):
@@ -338,9 +355,3 @@ def interfaces():
             f"{name} {seconds / row.seconds:.1f}" for name, seconds in others.items()
         )
         yield row
-
-
-SUITES = {
-    suite.__name__: suite
-    for suite in (tobit, family, inference, groups, command_line, wide, dask, alternatives, interfaces)
-}

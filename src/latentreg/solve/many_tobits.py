@@ -32,6 +32,39 @@ class ManyMaxima(NamedTuple):
     leverage: Array  # of the exact rows together
 
 
+class ManyTobits:
+    """The exact rows of several problems, by their cross-products. Each array has a first axis of problems."""
+
+    def __init__(self, grams: Array, exact: Array, exact_weight: Array) -> None:
+        self._exact, self._weight = exact, exact_weight
+        spreads = np.sqrt(grams.diagonal(axis1=1, axis2=2))
+        scaled = np.nan_to_num(exact / spreads[:, :, None] / spreads[:, None, :], posinf=0, neginf=0)
+        self.routine: Array = np.linalg.eigvalsh(scaled)[:, 0] > WELL_CONDITIONED
+
+    def solve(self, matrices: Array, right: Array) -> Array:
+        return np.linalg.solve(np.where(self.routine[:, None, None], matrices, np.eye(matrices.shape[1])), right)
+
+    def exact_value(self, phi: Array) -> Array:
+        squares = np.einsum("gk,gk->g", phi, np.einsum("gjk,gk->gj", self._exact, phi))
+        return np.asarray(self._weight * (np.log(-phi[:, -1]) - LOG_ROOT_TWO_PI) - squares / 2)
+
+    def step(self, phi: Array, gradient: Array, information: Array) -> tuple[Array, Array, Array]:
+        """From the censored rows' derivatives: the next point, twice the gain that it promises, and the information."""
+        precision = -phi[:, -1]
+        gradient, information = gradient - np.einsum("gjk,gk->gj", self._exact, phi), information + self._exact
+        gradient[:, -1] -= self._weight / precision
+        information[:, -1, -1] += self._weight / precision**2
+        self.routine &= (precision > 0) & np.isfinite(information).all(axis=(1, 2))
+        step = self.solve(information, gradient[..., None])[..., 0]
+        return phi + step, np.einsum("gk,gk->g", step, gradient), information
+
+
+def from_olsen(phi: Array) -> Array:
+    """(beta, log sigma), along the last axis."""
+    precision = -phi[..., -1:]
+    return np.concatenate((phi[..., :-1] / precision, -np.log(precision)), axis=-1)
+
+
 def _grams(columns: Array, starts: Array) -> Array:
     return np.array([np.dot(part := columns[:, a:b], part.T) for a, b in pairwise(starts.tolist())])
 
@@ -54,38 +87,25 @@ def maximise_many(columns: Array, side: Array, starts: Array) -> ManyMaxima:
     )
     grams, counts = _grams(columns, starts), np.diff(bounds)
     exact, exact_rows = grams - _grams(censored, bounds), sizes - counts
-    spreads = np.sqrt(grams.diagonal(axis1=1, axis2=2))
-    scaled = np.nan_to_num(exact / spreads[:, :, None] / spreads[:, None, :], posinf=0, neginf=0)
-    routine = np.linalg.eigvalsh(scaled)[:, 0] > WELL_CONDITIONED
-
-    def solve(matrices: Array, right: Array) -> Array:
-        return np.linalg.solve(np.where(routine[:, None, None], matrices, np.eye(matrices.shape[1])), right)
-
+    tobits = ManyTobits(grams, exact, exact_rows)
+    solve = tobits.solve
     least_squares = solve(grams[:, :-1, :-1], grams[:, :-1, -1:])[..., 0]
     variance = (grams[:, -1, -1] - np.einsum("gk,gk->g", least_squares, grams[:, -1, :-1])) / sizes
     phi = np.column_stack((least_squares, -np.ones(len(sizes)))) / np.sqrt(variance)[:, None]
     for _ in range(MOST_STEPS):
         terms = probit({INDEX: np.einsum("kn,kn->n", censored, np.repeat(phi.T, counts, axis=1))}, recorded, True)
-        pull, precision = np.einsum("gjk,gk->gj", exact, phi), -phi[:, -1]
-        gradient = sums_by_group(censored * terms.first[INDEX], bounds).T - pull
-        gradient[:, -1] -= exact_rows / precision
-        information = exact + _grams(censored * np.sqrt(-terms.second[INDEX, INDEX]), bounds)
-        information[:, -1, -1] += exact_rows / precision**2
-        routine &= (precision > 0) & np.isfinite(information).all(axis=(1, 2))
-        step = solve(information, gradient[..., None])[..., 0]
-        value = exact_rows * (np.log(precision) - LOG_ROOT_TWO_PI) - np.einsum("gk,gk->g", phi, pull) / 2
-        phi = phi + step
-        converged = np.einsum("gk,gk->g", step, gradient) < CONVERGED * sizes
-        if (converged | ~routine).all():
+        value = tobits.exact_value(phi)
+        of_censored = _grams(censored * np.sqrt(-terms.second[INDEX, INDEX]), bounds)
+        phi, gain, information = tobits.step(phi, sums_by_group(censored * terms.first[INDEX], bounds).T, of_censored)
+        converged = gain < CONVERGED * sizes
+        if (converged | ~tobits.routine).all():
             break
-    precision = -phi[:, -1]
-    theta = np.column_stack((phi[:, :-1] / precision[:, None], -np.log(precision)))
-    jacobian = precision[:, None, None] * np.eye(size)
+    jacobian = -phi[:, -1, None, None] * np.eye(size)
     jacobian[:, :, -1] = -phi
-    routine &= converged
+    tobits.routine &= converged
     in_theta = jacobian.transpose(0, 2, 1) @ information @ jacobian
     covariance = solve(in_theta, np.eye(size)[None])
     covariance = (covariance + covariance.transpose(0, 2, 1)) / 2
     leverage = np.trace(solve(information[:, :-1, :-1], exact[:, :-1, :-1]), axis1=1, axis2=2)
     value = value + sums_by_group(terms.value, bounds)
-    return ManyMaxima(routine, theta, in_theta, covariance, value, grams, least_squares, leverage)
+    return ManyMaxima(tobits.routine, from_olsen(phi), in_theta, covariance, value, grams, least_squares, leverage)

@@ -22,12 +22,13 @@ from latentreg.solve.absorbed.objectives import (
     Information,
     cross_products,
 )
-from latentreg.solve.absorbed.threads import CHUNK_ROWS
 from latentreg.solve.linalg import Cholesky, independent_columns, null_space, submatrix
+from latentreg.solve.many_tobits import from_olsen
 from latentreg.solve.matrix import Matrix
 from latentreg.solve.newton import NoMaximum, Reason
 from latentreg.solve.objective import Layout, Part, Rows
 from latentreg.solve.separation import MOVED
+from latentreg.solve.threads import CHUNK_ROWS
 
 SPANNED = 1e-9  # a column is omitted if the effects and earlier columns leave less than this share of its variation
 SUSPECT = 0.05  # where a rough solve leaves less than this share, a fine one decides
@@ -247,4 +248,4 @@ class Maximiser:
 
 
 def _from_olsen(phi: Array, origin: float) -> Array:
-    return np.concatenate(([origin], phi[1:-1] / -phi[-1], [-np.log(-phi[-1])]))
+    return np.append(origin, from_olsen(phi)[1:])

@@ -9,7 +9,7 @@ from latentreg.arrays import Array, PerRow
 from latentreg.errors import DataError
 from latentreg.fitting.model import Model
 from latentreg.likelihoods.location_scale import MEAN
-from latentreg.likelihoods.outcome import joined, taken
+from latentreg.likelihoods.outcome import Outcome, joined, taken
 from latentreg.sample.absorbed import Absorbed
 from latentreg.sample.batch import Batch, Piece
 from latentreg.sample.learning import machine_memory
@@ -17,12 +17,13 @@ from latentreg.sample.limits import LEFT, RIGHT
 from latentreg.solve.absorbed.graph import SingleRows
 from latentreg.solve.absorbed.levels import Levels
 from latentreg.solve.absorbed.objectives import AbsorbedRows
-from latentreg.solve.absorbed.threads import CHUNK_ROWS, each
 from latentreg.solve.blocks import Blocks
 from latentreg.solve.matrix import Matrix
 from latentreg.solve.objective import Rows
+from latentreg.solve.threads import CHUNK_ROWS, each
 from latentreg.tables.table import Table
 
+LEAST_ROOM = 5e-4  # of the outcome's spread
 COPIES_OF_DESIGN = 4  # about so many are held at once
 
 
@@ -49,6 +50,8 @@ class AbsorbedSample:
         absorbed = Absorbed(tuple(factor for factor, _ in learned))
         levels = Levels.of([codes for _, codes in learned], absorbed.counts)
         offset = joined([piece.rows.designs[MEAN].offset for piece in pieces], [piece.rows.count for piece in pieces])
+        if rows.recorded.is_truncated:
+            rows = replace(rows, recorded=_with_room(rows.recorded, levels))
         return cls(
             replace(model, encoder=replace(model.encoder, absorbed=absorbed)),
             table,
@@ -129,6 +132,19 @@ class AbsorbedSample:
         chunks = (used[start : start + CHUNK_ROWS] for start in range(0, len(used), CHUNK_ROWS))
         parts = [part for chunk in chunks for part in self.model.parts(outcomes.take(chunk))]
         return AbsorbedRows(self.model.layout, MEAN, self.designs, self.levels, weights, parts)
+
+
+def _with_room(recorded: Outcome, levels: Levels) -> Outcome:
+    """A level whose rows all but touch a truncation limit has an effect of many thousand sigmas, and no digits are left
+    of its information. It says next to nothing of the parameters, so its limit is moved back a little.
+    """
+    room, moved = LEAST_ROOM * float(np.std(recorded.point)), {}
+    for name, side in (("floor", LEFT), ("ceiling", RIGHT)):
+        if (limit := getattr(recorded, name)) is not None:
+            is_cramped = levels.totals(1.0 * (side * (limit - recorded.point) >= room)) == 0
+            if is_cramped.any():
+                moved[name] = np.where(levels.spread(1.0 * is_cramped) > 0, recorded.point + side * room, limit)
+    return replace(recorded, **moved)
 
 
 def _by_row(equation: str, pieces: list[Piece]) -> Array:

@@ -15,12 +15,12 @@ from latentreg.fitting.uncertainty.small_sample import FEW_CLUSTERS
 from latentreg.likelihoods.location_scale import MEAN, SCALE
 from latentreg.solve.absorbed.levels import numbered
 from latentreg.solve.absorbed.objectives import gram_of
-from latentreg.solve.absorbed.threads import by_chunks
 from latentreg.solve.blocks import LocalBlocks
 from latentreg.solve.linalg import independent_columns, submatrix
 from latentreg.solve.matrix import Matrix, grouping_operator
 from latentreg.solve.objective import Layout, Rows
 from latentreg.solve.scores import combined_key
+from latentreg.solve.threads import by_chunks
 from latentreg.variance.covariance import Unseen, over_all_parameters
 from latentreg.variance.sandwich import Meat, Sandwich, Way
 

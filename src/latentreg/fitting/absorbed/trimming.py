@@ -18,9 +18,9 @@ from latentreg.likelihoods.location_scale import MEAN, SCALE
 from latentreg.likelihoods.outcome import taken
 from latentreg.sample.limits import LEFT, RIGHT
 from latentreg.solve.absorbed.objectives import gram_of
-from latentreg.solve.absorbed.threads import CHUNK_ROWS, each
 from latentreg.solve.blocks import add
 from latentreg.solve.matrix import grouping_operator
+from latentreg.solve.threads import CHUNK_ROWS, each
 
 LONGEST_LEVEL = 32  # rows. A longer level has many pairs and little bias, and keeps the likelihood's own scores
 WIDEST_GAP = 4.0  # in sigmas: under heavy tails, a pair's difference counts as no more than this

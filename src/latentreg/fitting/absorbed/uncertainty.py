@@ -18,7 +18,7 @@ from latentreg.fitting.uncertainty.choices import (
     Uncertainty,
     sandwich_description,
 )
-from latentreg.fitting.uncertainty.resampling import Reweighting, resampled
+from latentreg.fitting.uncertainty.resampling import Refitting, Reweighting, resampled
 from latentreg.fitting.variance_options import VarianceChoice
 from latentreg.likelihoods.location_scale import SCALE
 from latentreg.sample.batch import Batch, Piece
@@ -125,7 +125,7 @@ class Variances:
             again = corrected(short, self.found.method, self.maximiser) if self._is_corrected else uncorrected(short)
             return np.asarray((again.theta - self.found.theta)[free])
 
-        refits = resampled(refit, sampling, LocalBlocks([Batch([piece], {})], 0), self.choice, census)
+        refits = resampled(Refitting(refit), sampling, LocalBlocks([Batch([piece], {})], 0), self.choice, census)
         covariance = Covariance(
             over_all_parameters(refits.matrix, free), self.choice.kind, refits.description, refits.df
         )

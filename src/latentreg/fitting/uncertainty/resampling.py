@@ -1,99 +1,29 @@
 """Variances from refits under new weights: the bootstrap, and a survey's replicate weights."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
-import pandas as pd
 
 from latentreg.arrays import Array
-from latentreg.errors import DataError, EstimationError
+from latentreg.errors import EstimationError
 from latentreg.fitting.model import Model
 from latentreg.fitting.solution import Separated, Solution
+from latentreg.fitting.uncertainty.reweighting import Bootstrap, ReplicateColumns, Reweightings
 from latentreg.fitting.variance_options import VarianceChoice
+from latentreg.likelihoods.location_scale import MEAN
 from latentreg.progress import tracked
 from latentreg.sample.batch import Batch, Piece
 from latentreg.sample.first_pass import FirstPass
 from latentreg.sample.sampling import Sampling
 from latentreg.solve.blocks import Blocks, LocalBlocks
-from latentreg.solve.linalg import independent_columns
-from latentreg.solve.objective import Rows
-from latentreg.solve.scores import combined_key
-from latentreg.tables.numeric import cell, numbers
-from latentreg.variance.sandwich import Census, design_df
+from latentreg.solve.reweighted_tobits import Reweighted, maximise_reweighted
+from latentreg.variance.sandwich import Census
 
 Reweighting = Callable[[Piece], Array]
-REPEATED = 1e-9  # weights that the others explain but for this share add no degree of freedom
-
-
-def _reweighted(weights: Reweighting, frequency: bool, batch: Batch) -> Batch:
-    pieces = []
-    for piece in batch.pieces:
-        copies = piece.rows.weights if frequency else 1.0
-        pieces.append(piece._replace(rows=replace(piece.rows, weights=weights(piece), copies=copies)))
-    return Batch(pieces, batch.left_out)
-
-
-def _replicate_column(name: str, piece: Piece) -> Array:
-    weights = numbers(piece.table, name).astype(float)
-    if (bad := ~np.isfinite(weights)).any():
-        raise DataError(f"{cell(piece.table, name, bad)}, but a replicate weight must be a finite number.")
-    return weights
-
-
-def _by_position(weights: Array, piece: Piece) -> Array:
-    return np.asarray(weights[piece.table.positions])
-
-
-def _replicate_products(names: tuple[str, ...], batch: Batch) -> Array:
-    total = np.zeros((len(names),) * 2)
-    for piece in batch.pieces:
-        weights = np.array([_replicate_column(name, piece) for name in names])
-        total += weights @ weights.T
-    return total
-
-
-class _Bootstrap:
-    """Draws rows, or clusters, with replacement. Within strata, it draws one fewer and scales up (Rao and Wu)."""
-
-    def __init__(self, sampling: Sampling, batches: Blocks[Batch], census: Census) -> None:
-        if not isinstance(batches, LocalBlocks):
-            raise DataError(
-                'The bootstrap needs the rows in memory. With Dask, use vcov="robust", cluster= or replicate weights.'
-            )
-        pieces = [piece for batch in batches.collect() for piece in batch.pieces]
-        positions = np.concatenate([piece.table.positions for piece in pieces])
-        order = np.argsort(positions, kind="stable")  # draws follow the rows' own order, however they were cut up
-
-        rows = Rows.concatenate([replace(piece.rows, designs={}) for piece in pieces]).take(order)
-        self._positions, self._stratified = positions[order], bool(sampling.strata)
-        self._weights = np.ones(rows.count) if rows.weights is None else rows.weights
-        strata, way = rows.keys.get(str(sampling.strata), np.zeros(rows.count, np.uint64)), sampling.units
-        self._units = pd.factorize(combined_key([strata, rows.keys[way[0]]]))[0] if way else np.arange(rows.count)
-        stratum_of = np.empty(self._units.max() + 1, dtype=np.uint64)
-        stratum_of[self._units] = strata
-        # A row with a frequency weight is that many observations, each of which can be drawn.
-        self._copies = self._weights if sampling.frequency and not way else np.ones(len(stratum_of))
-        self._members = pd.Series(stratum_of).groupby(stratum_of, sort=False).indices
-        used = np.array([self._copies[members].sum() for members in self._members.values()])
-        self._sampled = census[way].loc[list(self._members)].to_numpy() if way in census else used
-        if self._sampled.min() < 2 or used.sum() < 2:
-            raise DataError("The bootstrap needs at least two rows, or two clusters, in every stratum.")
-        self.df = design_df(self._sampled, used)
-
-    def reweightings(self, count: int, seed: int | None) -> Iterator[Reweighting]:
-        random = np.random.default_rng(seed)
-        for _ in range(count):
-            drawn = np.empty(len(self._copies))
-            for members, sampled in zip(self._members.values(), self._sampled, strict=True):
-                chances, draws = self._copies[members] / sampled, round(sampled) - self._stratified
-                if self._copies[members].sum() < sampled:  # units without usable rows can be drawn too
-                    chances = np.append(chances, 1 - chances.sum())
-                drawn[members] = random.multinomial(draws, chances)[: len(members)] * sampled / draws
-            by_position = np.zeros(self._positions.max() + 1)
-            by_position[self._positions] = (drawn / self._copies)[self._units] * self._weights
-            yield partial(_by_position, by_position)
+MOST_WEIGHTS = 10_000_000  # that are held at once, for the censored rows or for the bootstrap's units
+MOST_COLUMNS = 60  # with more, the products of each row's columns cost more than fitting one set at a time
 
 
 @dataclass(frozen=True)
@@ -106,75 +36,107 @@ class Refits:
     failures: int = 0
 
 
-def _refit(model: Model, batches: Blocks[Batch], weights: Reweighting, estimated: Array, start: Array) -> Array:
+@dataclass(frozen=True)
+class Refitting:
+    """Both ways give the free parameters' deviations from their estimates."""
+
+    one: Callable[[Reweighting], Array]
+    many: Callable[[Reweightings], tuple[Array, Array]] | None = None  # with a mask of the sets that it could fit
+    weights_held: int = 1  # by `many`, for each set
+
+    def results(self, groups: Iterable[Reweightings], count: int) -> Iterator[Array | EstimationError]:
+        return tracked((result for sets in groups for result in self._results(sets)), count, "Replicates")
+
+    def _results(self, sets: Reweightings) -> Iterator[Array | EstimationError]:
+        deviations, solved = self.many(sets) if self.many else (np.empty(0), np.zeros(len(sets), dtype=bool))
+        for at in range(len(sets)):
+            try:
+                yield deviations[at] if solved[at] else self.one(partial(_only_set, sets.one(at)))
+            except EstimationError as error:
+                yield error
+
+
+def _only_set(sets: Reweightings, piece: Piece) -> Array:
+    return np.asarray(sets.of(piece)(slice(None))[0])
+
+
+def _reweighted(weights: Reweighting, frequency: bool, batch: Batch) -> Batch:
+    pieces = []
+    for piece in batch.pieces:
+        copies = piece.rows.weights if frequency else 1.0
+        pieces.append(piece._replace(rows=replace(piece.rows, weights=weights(piece), copies=copies)))
+    return Batch(pieces, batch.left_out)
+
+
+def _refit(model: Model, batches: Blocks[Batch], estimated: Array, solution: Solution, weights: Reweighting) -> Array:
     replicate = model.first_pass(batches.map(partial(_reweighted, weights, model.encoder.sampling.frequency)))
     if not replicate.size > 0 or (estimated & ~model.independent(replicate)).any():
         raise EstimationError("A term has no rows, or is collinear with others.")
     try:
-        return model.solve(replicate, estimated, start).theta
+        theta = model.solve(replicate, estimated, solution.theta).theta[solution.free]
     except (Separated, np.linalg.LinAlgError):
         raise EstimationError("A term is unbounded, or is collinear with others.") from None
+    if not np.isfinite(theta).all():
+        raise EstimationError("A parameter is infinite.")
+    return np.asarray(theta - solution.theta[solution.free])
+
+
+def _refit_tobits(model: Model, batches: Blocks[Batch], solution: Solution, sets: Reweightings) -> tuple[Array, Array]:
+    origin, free, blocks = model.encoder.outcome_origin, solution.free, []
+    for piece in (piece for batch in batches.collect() for piece in batch.pieces):
+        columns = piece.rows.designs[MEAN].with_column(piece.rows.recorded.point, origin).to_array().T
+        blocks.append(Reweighted(columns if free.all() else columns[free], piece.rows.recorded.side, sets.of(piece)))
+    start = solution.theta.copy()
+    start[0] -= origin
+    thetas, solved = maximise_reweighted(blocks, len(sets), start[free])
+    return thetas - start[free], solved
 
 
 def from_refits(
     model: Model, first_pass: FirstPass, solution: Solution, choice: VarianceChoice, census: Census
 ) -> Refits:
-    batches, estimated = first_pass.batches, model.independent(first_pass)
-    if batches.worth_keeping(8 * model.encoder.row_width):
+    batches, is_kept = first_pass.batches, first_pass.batches.worth_keeping(8 * model.encoder.row_width)
+    if is_kept:
         batches = batches.cached()  # every replicate reuses the design
-
-    def refit(weights: Reweighting) -> Array:
-        theta = _refit(model, batches, weights, estimated, solution.theta)[solution.free]
-        if not np.isfinite(theta).all():
-            raise EstimationError("A parameter is infinite.")
-        return np.asarray(theta - solution.theta[solution.free])
-
-    return resampled(refit, model.encoder.sampling, batches, choice, census)
+    refitting = Refitting(partial(_refit, model, batches, model.independent(first_pass), solution))
+    is_plain = model.has_fast_route and model.layout.size <= MOST_COLUMNS and not model.ridge
+    if is_plain and is_kept and isinstance(batches, LocalBlocks):
+        censored_rows = round(first_pass.rows * (1 - first_pass.counts.exact / first_pass.counts.total))
+        refitting = replace(
+            refitting, many=partial(_refit_tobits, model, batches, solution), weights_held=censored_rows + 1
+        )
+    return resampled(refitting, model.encoder.sampling, batches, choice, census)
 
 
 def resampled(
-    refit: Callable[[Reweighting], Array],
-    sampling: Sampling,
-    batches: Blocks[Batch],
-    choice: VarianceChoice,
-    census: Census,
+    refitting: Refitting, sampling: Sampling, batches: Blocks[Batch], choice: VarianceChoice, census: Census
 ) -> Refits:
-    """`refit` gives the free parameters' deviations from their estimates, under other weights."""
     if choice.kind == "bootstrap":
-        return _from_bootstrap(refit, sampling, batches, choice, census)
-    return _from_replicates(refit, sampling.replicates, batches, choice)
+        return _from_bootstrap(refitting, sampling, batches, choice, census)
+    return _from_replicates(refitting, sampling.replicates, batches, choice)
 
 
 def _from_replicates(
-    refit: Callable[[Reweighting], Array], names: tuple[str, ...], batches: Blocks[Batch], choice: VarianceChoice
+    refitting: Refitting, names: tuple[str, ...], batches: Blocks[Batch], choice: VarianceChoice
 ) -> Refits:
-    found = []
-    for name in tracked(names, len(names), "Replicates"):
-        try:
-            found.append(refit(partial(_replicate_column, name)))
-        except EstimationError as error:  # the multiplier holds only for the full set
-            raise EstimationError(f"The fit under replicate weight {name!r} failed. {error}") from None
-    deviations = np.array(found)
-    # As in R's survey, the degrees of freedom are one less than the rank of the weights.
-    rank = np.count_nonzero(independent_columns(batches.sum(partial(_replicate_products, names)), tolerance=REPEATED))
-    description = f"{len(names)} replicate weights, multiplier {choice.multiplier:.4g}"
-    return Refits(deviations.T @ deviations * choice.multiplier, description, max(int(rank) - 1, 1), [], deviations)
+    df, at_once, found = ReplicateColumns(names).df(batches), max(MOST_WEIGHTS // refitting.weights_held, 1), []
+    groups = (ReplicateColumns(names[at : at + at_once]) for at in range(0, len(names), at_once))
+    for name, result in zip(names, refitting.results(groups, len(names)), strict=True):
+        if isinstance(result, EstimationError):  # the multiplier holds only for the full set
+            raise EstimationError(f"The fit under replicate weight {name!r} failed. {result}")
+        found.append(result)
+    deviations, description = np.array(found), f"{len(names)} replicate weights, multiplier {choice.multiplier:.4g}"
+    return Refits(deviations.T @ deviations * choice.multiplier, description, df, [], deviations)
 
 
 def _from_bootstrap(
-    refit: Callable[[Reweighting], Array],
-    sampling: Sampling,
-    batches: Blocks[Batch],
-    choice: VarianceChoice,
-    census: Census,
+    refitting: Refitting, sampling: Sampling, batches: Blocks[Batch], choice: VarianceChoice, census: Census
 ) -> Refits:
-    bootstrap, count = _Bootstrap(sampling, batches, census), choice.replications
-    draws, failures = [], []
-    for weights in tracked(bootstrap.reweightings(count, choice.seed), count, "Replicates"):
-        try:
-            draws.append(refit(weights))
-        except EstimationError as error:
-            failures.append(str(error))
+    bootstrap, count = Bootstrap(sampling, batches, census), choice.replications
+    at_once = max(MOST_WEIGHTS // max(refitting.weights_held, bootstrap.unit_count), 1)
+    results = list(refitting.results(bootstrap.draws(count, choice.seed, at_once), count))
+    draws = [result for result in results if not isinstance(result, EstimationError)]
+    failures = [result for result in results if isinstance(result, EstimationError)]
     if len(draws) < max(count / 2, 2):
         raise EstimationError(f"{len(failures)} of {count} bootstrap replicates failed. The first: {failures[0]}")
     notes = []

@@ -15,8 +15,8 @@ from scipy import sparse
 from latentreg.arrays import Array, DenseOrSparse
 from latentreg.solve.absorbed.conjugate_gradients import Operator, conjugate_gradients, graph_preconditioner
 from latentreg.solve.absorbed.levels import LevelGram, Pair, places_of
-from latentreg.solve.absorbed.threads import together
 from latentreg.solve.linalg import Cholesky, as_dense, is_dense
+from latentreg.solve.threads import together
 
 RIDGE = 1e-11  # of the diagonal: S is singular, and this outweighs its rounding error
 DIRECT_LEVELS = 300  # so few are factorised as a dense matrix

@@ -10,8 +10,8 @@ import pandas as pd
 from scipy import sparse
 
 from latentreg.arrays import Array, DenseOrSparse
-from latentreg.solve.absorbed.threads import by_chunks, each
 from latentreg.solve.matrix import grouping_operator
+from latentreg.solve.threads import by_chunks, each
 
 SMALL_RANGE = 4  # for each row: integers in a range so small are numbered through a table, without hashing
 DENSE_CELLS = 1.5  # for each row: a crossing with no more cells than this is kept whole

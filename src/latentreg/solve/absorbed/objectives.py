@@ -13,9 +13,9 @@ from latentreg.families.laws import LOG_ROOT_TWO_PI
 from latentreg.likelihoods.derivatives import Derivatives, Predictors
 from latentreg.likelihoods.outcome import taken
 from latentreg.solve.absorbed.levels import LevelGram, Levels
-from latentreg.solve.absorbed.threads import by_chunks, each, together
 from latentreg.solve.matrix import Matrix
 from latentreg.solve.objective import Layout, Part, chain_rule, per_row
+from latentreg.solve.threads import by_chunks, each, together
 
 
 @dataclass(frozen=True)
