@@ -113,16 +113,32 @@ def with_one_draw(fitted: Fitted, predictor: Predictor, random: np.random.Genera
     return _with_effects(fitted, predictor, effects)
 
 
-def _with_effects(fitted: Fitted, predictor: Predictor, effects: Array) -> Predictor:
+def for_checks(fitted: Fitted) -> Fitted:
+    """The fit at one draw of any noisy effects. Residuals from fitted ones are too small, and would look like a fault."""
+    if fitted.estimate.absorbed is None or not fitted.estimate.absorbed.are_noisy:
+        return fitted
+    draws = completed(fitted).draws
+    assert draws is not None
+    return _at_effects(fitted, draws[:, 0].astype(float))
+
+
+def _at_effects(fitted: Fitted, effects: Array) -> Fitted:
     """Drawn effects are finite in every level, so only an unbounded slope still sends rows to their limit."""
     encoder, found = fitted.model.encoder, fitted.estimate.absorbed
     assert encoder.absorbed is not None
     assert found is not None
     separations = {} if found.slope_drift is None else {MEAN: Separation(found.slope_drift)}
     encoder = replace(encoder, absorbed=replace(encoder.absorbed, effects=effects), separations=separations)
-    spots = {name: replace(own, unbounded=found.slope_spot) for name, own in predictor.blind_spots.items()}
-    deciding = predictor.deciding if separations else None
-    return replace(predictor, model=replace(predictor.model, encoder=encoder), blind_spots=spots, deciding=deciding)
+    spots = {name: replace(own, unbounded=found.slope_spot) for name, own in fitted.estimate.blind_spots.items()}
+    return replace(
+        fitted, model=replace(fitted.model, encoder=encoder), estimate=replace(fitted.estimate, blind_spots=spots)
+    )
+
+
+def _with_effects(fitted: Fitted, predictor: Predictor, effects: Array) -> Predictor:
+    drawn = _at_effects(fitted, effects)
+    deciding = predictor.deciding if drawn.model.encoder.separations else None
+    return replace(predictor, model=drawn.model, blind_spots=drawn.estimate.blind_spots, deciding=deciding)
 
 
 def refuse_many_groups(predictor: Predictor, rows: Blocks[Table], by: list[str]) -> None:
