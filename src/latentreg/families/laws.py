@@ -10,6 +10,7 @@ from scipy import special
 
 from latentreg.arrays import PerRow
 from latentreg.families.law import ClosedFormLaw, Shape, Tilted
+from latentreg.families.normal_tail import log_upper_tail
 
 LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
 _ROOT_HALF, _ROOT_TWO_OVER_PI = math.sqrt(0.5), math.sqrt(2 / math.pi)
@@ -30,15 +31,8 @@ class Normal(ClosedFormLaw):
         return -z, -1.0
 
     def log_tail(self, z: PerRow) -> PerRow:
-        # log(ndtr) takes half the time of log_ndtr, and is as good between these bounds.
         z = np.asarray(z)
-        if z.size < 1_000:
-            return special.log_ndtr(-z)
-        result = np.log(special.ndtr(-np.minimum(z, 8.0)))
-        far = (z > 8) | (z < -4.5)
-        if far.any():
-            result[far] = special.log_ndtr(-z[far])
-        return result
+        return special.log_ndtr(-z) if z.size < 1_000 else log_upper_tail(z)
 
     def tail(self, z: PerRow) -> tuple[PerRow, PerRow]:
         z = np.asarray(z)

@@ -49,7 +49,7 @@ class Window:
                 np.where(above < below, law.log_tail(self.b), law.log_cdf(self.a)),
             )
             log_near = np.maximum(log_near, -np.finfo(float).max)  # a short tail's logarithm can itself overflow
-        log_mass = np.asarray(log_near + np.log(-np.expm1(log_far - log_near)))
+        log_mass = np.asarray(log_near + np.log(1 - np.exp(log_far - log_near)))
         width = self.b - self.a
         if np.any(narrow := width < NARROW):  # expand the density about the midpoint instead
             middle = (self.a + self.b) / 2
