@@ -9,7 +9,19 @@ from typing import TYPE_CHECKING, Any
 from latentreg.errors import DataError, EstimationError, LatentRegWarning
 
 if TYPE_CHECKING:
-    from latentreg.api import censored_quantile, heckman, hurdle, intreg, ivtobit, pareto_tail, tobit, truncreg
+    from latentreg.api import (
+        censored_quantile,
+        etregress,
+        heckman,
+        heckprobit,
+        hurdle,
+        intreg,
+        ivtobit,
+        pareto_tail,
+        switching,
+        tobit,
+        truncreg,
+    )
     from latentreg.examples import example
     from latentreg.families.laws import inverse_mills
     from latentreg.families.limited import Censored, Truncated
@@ -28,7 +40,19 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 _HOMES = {
-    "api": ("censored_quantile", "heckman", "hurdle", "intreg", "ivtobit", "pareto_tail", "tobit", "truncreg"),
+    "api": (
+        "censored_quantile",
+        "etregress",
+        "heckman",
+        "heckprobit",
+        "hurdle",
+        "intreg",
+        "ivtobit",
+        "pareto_tail",
+        "switching",
+        "tobit",
+        "truncreg",
+    ),
     "io.files": ("File",),
     "families.laws": ("inverse_mills",),
     "families.limited": ("Censored", "Truncated"),
@@ -61,8 +85,10 @@ __all__ = [
     "by_group",
     "censored_quantile",
     "describe",
+    "etregress",
     "example",
     "heckman",
+    "heckprobit",
     "hurdle",
     "intreg",
     "inverse_mills",
@@ -71,6 +97,7 @@ __all__ = [
     "pareto_tail",
     "pool",
     "rank_test",
+    "switching",
     "table",
     "tobit",
     "truncreg",

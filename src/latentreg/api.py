@@ -10,6 +10,15 @@ if TYPE_CHECKING:
     from latentreg.fit import Fit
 
 _NORMAL_ERRORS = Option("dist", Form.NAME, "The errors' distribution: normal (default) or lognormal.")
+_SELECTION = Option(
+    "selection",
+    Form.FORMULA,
+    'The probit equation, as in "works ~ kids". With "~ kids", a row is selected where its outcome is present.',
+)
+_TREATMENT = Option("selection", Form.FORMULA, 'The probit equation of the treatment, as in "trained ~ distance".')
+_MAXIMUM = Option(
+    "maximum", Form.NAME, "Which of several maxima: highest (default), or nearest to where Stata and R start."
+)
 
 
 class CommonOptions(TypedDict, total=False):
@@ -145,24 +154,10 @@ def intreg(
 
 
 @declare(
-    "latentreg.models.heckman.model:Heckman",
+    "latentreg.models.selection.heckman:Heckman",
     "lwage ~ educ",
     '--selection "works ~ educ + kids"',
-    [
-        Option(
-            "selection",
-            Form.FORMULA,
-            'The probit equation, as in "works ~ kids". With "~ kids", a row is selected where its outcome is present.',
-        ),
-        Option(
-            "maximum",
-            Form.NAME,
-            "Which of several maxima: highest (default), or nearest to the two-step estimates, as in Stata and R.",
-        ),
-        Option("left", Form.LIMIT, "Only -inf, which says that a pile at the outcome's smallest value is exact."),
-        Option("right", Form.LIMIT, "Only inf, which says that a pile at the outcome's largest value is exact."),
-        _NORMAL_ERRORS,
-    ],
+    [_SELECTION, _MAXIMUM, _NORMAL_ERRORS],
 )
 def heckman(
     formula: str,
@@ -173,8 +168,11 @@ def heckman(
     maximum: str | None = None,
     dist: str = "normal",
     scale: str | None = None,
-    left: float | None = None,
-    right: float | None = None,
+    left: Any = None,
+    right: Any = None,
+    left_censored: Any = None,
+    right_censored: Any = None,
+    brackets: Mapping[Any, Any] | str | None = None,
     **common: Unpack[CommonOptions],
 ) -> "Fit":
     """Fit an outcome that is seen only in selected rows.
@@ -184,6 +182,9 @@ def heckman(
 
         Phi(-v'g)                                                if it is not selected,
         phi(z) / sigma * Phi((v'g + rho z) / sqrt(1 - rho^2))    if it is.
+
+    The outcome may also be censored, as in `tobit`, or bracketed, as in "lower + upper ~ x". Such a row contributes
+    the bivariate normal chance of being selected with an outcome in its range.
 
     Examples
     --------
@@ -196,6 +197,125 @@ def heckman(
     2.0
     """
     return fit_declared("heckman", locals())
+
+
+@declare(
+    "latentreg.models.selection.heckprobit:HeckProbit",
+    "defaults ~ income",
+    '--selection "approved ~ income + branch"',
+    [_SELECTION, _MAXIMUM],
+)
+def heckprobit(
+    formula: str,
+    data: Any,
+    *,
+    selection: str | None = None,
+    maximum: str | None = None,
+    **common: Unpack[CommonOptions],
+) -> "Fit":
+    """Fit a yes or no that is seen only in selected rows.
+
+    A row is selected where v'g + u > 0, and its outcome is 1 where x'b + e > 0. The two errors are standard normal,
+    with correlation rho. With F their joint distribution function, a row's likelihood is
+
+        Phi(-v'g)              if it is not selected,
+        F(v'g, x'b; rho)       if its outcome is 1,
+        F(v'g, -x'b; -rho)     if its outcome is 0.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import latentreg as lr
+    >>> x, z, u, e = np.random.default_rng(0).normal(size=(4, 5000))
+    >>> data = {"x": x, "z": z, "approved": x + z + u > 0, "defaults": -x + 0.6 * u + 0.8 * e > 0}
+    >>> fit = lr.heckprobit("defaults ~ x", data, selection="approved ~ x + z")
+    >>> round(float(fit.params["x"]), 1)
+    -1.0
+    """
+    return fit_declared("heckprobit", locals())
+
+
+@declare(
+    "latentreg.models.selection.treatment:EndogenousTreatment",
+    "pay ~ educ + trained",
+    '--selection "trained ~ educ + distance"',
+    [_TREATMENT, _MAXIMUM, _NORMAL_ERRORS],
+)
+def etregress(
+    formula: str,
+    data: Any,
+    *,
+    selection: str | None = None,
+    maximum: str | None = None,
+    dist: str = "normal",
+    scale: str | None = None,
+    left: Any = None,
+    right: Any = None,
+    left_censored: Any = None,
+    right_censored: Any = None,
+    brackets: Mapping[Any, Any] | str | None = None,
+    **common: Unpack[CommonOptions],
+) -> "Fit":
+    """Fit the effect of a treatment that people choose.
+
+    The treatment is a regressor of the formula, and may interact with others. A row is treated where v'g + u > 0, and
+    u has correlation rho with the outcome's normal error. With z = (y - x'b) / sigma, and s = 1 for the treated and
+    -1 for the others, a row's likelihood is
+
+        phi(z) / sigma * Phi(s (v'g + rho z) / sqrt(1 - rho^2)).
+
+    The outcome may be censored or bracketed, as in `heckman`. `Fit.treatment_effects` gives the average effects.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import latentreg as lr
+    >>> z, u, e = np.random.default_rng(0).normal(size=(3, 20_000))
+    >>> data = {"z": z, "trained": 1 * (z + u > 0), "pay": (z + u > 0) + 0.6 * u + 0.8 * e}
+    >>> fit = lr.etregress("pay ~ trained", data, selection="trained ~ z")
+    >>> round(float(fit.params["trained"]), 1)
+    1.0
+    """
+    return fit_declared("etregress", locals())
+
+
+@declare(
+    "latentreg.models.selection.treatment:Switching",
+    "pay ~ educ",
+    '--selection "union ~ educ + parent"',
+    [_TREATMENT, _MAXIMUM, _NORMAL_ERRORS],
+)
+def switching(
+    formula: str,
+    data: Any,
+    *,
+    selection: str | None = None,
+    maximum: str | None = None,
+    dist: str = "normal",
+    left: Any = None,
+    right: Any = None,
+    left_censored: Any = None,
+    right_censored: Any = None,
+    brackets: Mapping[Any, Any] | str | None = None,
+    **common: Unpack[CommonOptions],
+) -> "Fit":
+    """Fit an equation for each of two regimes that people choose between.
+
+    A row is in regime 1 where v'g + u > 0, and otherwise in regime 0. Its likelihood is that of `etregress`, with its
+    own regime's coefficients, sigma and rho. So the gain from switching may differ between people in unmeasured ways,
+    and may be why they choose as they do. `Fit.treatment_effects` gives the average gains.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import latentreg as lr
+    >>> x, z, u, e = np.random.default_rng(0).normal(size=(4, 20_000))
+    >>> pay = np.where(z + u > 0, 2 * x + 0.6 * u, x - 0.3 * u) + e
+    >>> fit = lr.switching("pay ~ x", {"pay": pay, "x": x, "z": z, "union": z + u > 0}, selection="union ~ z")
+    >>> fit.tidy().query("term == 'x'").estimate.round(1).tolist()
+    [1.0, 2.0]
+    """
+    return fit_declared("switching", locals())
 
 
 @declare(

@@ -9,7 +9,7 @@ from latentreg.arrays import Array
 from latentreg.checks.cell_means import refuse_cell_means
 from latentreg.checks.evidence import Evidence, sample_step, sampled_rows, stored_outcome
 from latentreg.checks.piles import PileCheck
-from latentreg.checks.rows import notes_on_marks, refuse_blanks, refuse_codes, refuse_contradictions
+from latentreg.checks.rows import notes_on_marks, refuse_binary, refuse_blanks, refuse_codes, refuse_contradictions
 from latentreg.checks.truncation import refuse_cut_ranges
 from latentreg.errors import DataError
 from latentreg.sample.batch import Batch
@@ -28,7 +28,8 @@ from latentreg.sample.piles import (
     spread,
     standing_out,
 )
-from latentreg.sample.recording import TRUNCATED, Censoring, Hurdle, Selection, Tail, Truncation
+from latentreg.sample.recording import TRUNCATED, Censoring, Hurdle, Tail, Truncation
+from latentreg.sample.selection import Selection
 from latentreg.solve.many_tobits import sums_by_group
 from latentreg.solve.objective import Rows
 from latentreg.tables.table import Source, Table
@@ -43,7 +44,7 @@ def check_limits(encoder: Encoder, source: Source, counts: Counts) -> list[str]:
     rule = encoder.rule
     if rule.truncation and TRUNCATED in counts.left_out:
         refuse_cut_ranges(encoder, source)
-    if not isinstance(rule, Censoring | Truncation | Hurdle | Selection):
+    if not isinstance(rule.of_outcome, Censoring | Truncation | Hurdle):
         return []
     step = sample_step(encoder, source, counts, SCREENED_ROWS)
     final = step == 1 and isinstance(source, Table)
@@ -62,17 +63,22 @@ def check_limits(encoder: Encoder, source: Source, counts: Counts) -> list[str]:
     elif isinstance(rule, Censoring) and not counts.left + counts.right:
         remark = "this is truncated regression" if rule.truncation else "with normal errors, this is least squares"
         notes.append(f"No row is censored, so the limit has no effect on the fit: {remark}.")
+    elif isinstance(rule, Selection) and rule.is_censored and not counts.left + counts.right:
+        notes.append("No row is censored, so the limit has no effect on the fit.")
     elif isinstance(rule, Hurdle) and rule.hides_values and not counts.right:
         notes.append("No row reaches the top code, so it has no effect on the fit.")
     return notes
 
 
 def _check_rows(encoder: Encoder, table: Table) -> list[str]:
-    table = encoder.rule.with_outcome(table)
+    table, rule = encoder.rule.with_outcome(table), encoder.rule
+    if isinstance(rule, Selection):
+        encoder = replace(encoder, rule=rule.of_outcome)
+        refuse_binary(rule, table)
     if not len(table) or _is_plainly_sound(encoder, table):
         return []
     evidence = Evidence(encoder, table)
-    if not isinstance(encoder.rule, Tail | Selection) and not any(end.is_claimed for end in evidence.ends):
+    if not isinstance(rule, Tail | Selection) and not any(end.is_claimed for end in evidence.ends):
         return []  # every row's limit is infinite, which is a way to ask for least squares
     refuse_contradictions(evidence)
     refuse_codes(evidence)
@@ -243,7 +249,7 @@ def implied_limits(encoder: Encoder, source: Source) -> tuple[Limits, list[int]]
 def _furthest_points(sides: list[int], batch: Batch) -> Array:
     """For each side, measured outwards: the largest censored point, minus the smallest, and the largest other point."""
     found = np.full((len(sides), 3), -np.inf)
-    for _, rows, _ in batch.pieces:
+    for rows in (piece.rows for piece in batch.pieces if np.all(piece.rows.recorded.passed > 0)):
         for at, side in enumerate(sides):
             outwards, censored = side * rows.recorded.point, rows.recorded.side == side
             parts = (outwards[censored], -outwards[censored], outwards[~censored])

@@ -13,14 +13,35 @@ from latentreg.sample.extremes import codes_at_end, looks_like_code
 from latentreg.sample.limits import LEFT, SIDE_NAMES
 from latentreg.sample.piles import MANY_VALUES, NEARBY, SMALLEST_PILE, Ties, count_of, stands_out
 from latentreg.sample.recording import Truncation
+from latentreg.sample.selection import Selection, Treatment
 from latentreg.tables.cells import NOT_DETECTED, NOT_QUANTIFIED, NOT_REPORTED, lacks_number
+from latentreg.tables.table import Table
 
 ROUNDED_LIMIT = 0.01  # a flagged row may hold its limit to two or three digits
 SUBSTITUTES = (0, 0.5, 0.5**0.5)  # the shares of the limit that people write for a non-detect
 MOST_LIMITS = 50  # with more, blanks are not looked for under each
 TAIL = 20  # the fewest rows that show the shape of a tail
 CUT_OFF = 0.45  # the outer quarter of a tail takes about 0.6 of its width, or 0.3 if the tail was cut off
+FEW_ROWS = 32  # enough to show at a glance that most outcomes have many values
 AT_LIMIT = 1e-4  # a value this near is the limit itself
+
+
+def refuse_binary(rule: Selection, table: Table) -> None:
+    """Beside a selection, normal errors around two values would let rho imitate their shape."""
+    if rule.hides_values or rule.limits.exact or len(table) <= SMALLEST_PILE:
+        return
+    y = rule.of_outcome.outcome(table)[0]
+    if len(pd.unique(y[:FEW_ROWS])) > 3 or len(pd.unique(y[~np.isnan(y)])) != 2:  # the third may be missing
+        return
+    way = (
+        "This model needs a continuous outcome"
+        if isinstance(rule, Treatment)
+        else "For a yes or a no, use lr.heckprobit"
+    )
+    raise DataError(
+        f"The outcome, {rule.name}, takes only two values, so its errors cannot be normal. {way}. To fit it as a "
+        "number all the same, say so with left=-inf and right=inf."
+    )
 
 
 def refuse_codes(evidence: Evidence) -> None:

@@ -1,15 +1,65 @@
 """Outcomes that are seen, or differ from their limit, only when a second event happens."""
 
+from functools import cached_property
+
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy import special
 
 from latentreg.arrays import PerRow
 from latentreg.docstrings import documented
-from latentreg.errors import DataError
+from latentreg.errors import DataError, check_choice
 from latentreg.families.laws import NORMAL
-from latentreg.families.limited import Distribution, elementwise, floats
+from latentreg.families.limited import Distribution, elementwise, floats, mixture_mean, mixture_variance
+from latentreg.families.selected_window import SelectedWindow
 from latentreg.families.window import Window
+
+
+class SelectedBetween(Distribution):
+    """A normal or lognormal outcome, given that it lies between two values and that index + U > 0."""
+
+    def __init__(
+        self, mu: PerRow, sigma: PerRow, rho: PerRow, index: PerRow, lower: PerRow, upper: PerRow, logged: bool
+    ) -> None:
+        self.mu, self.sigma, self.lower, self.upper, self._logged = mu, sigma, lower, upper, logged
+        self.shape = np.broadcast(mu, sigma, rho, index, lower, upper).shape
+        self.window = SelectedWindow(self._standardise(lower), self._standardise(upper), rho, index)
+
+    @elementwise
+    def _standardise(self, y: ArrayLike) -> PerRow:
+        return ((np.log(np.maximum(floats(y), 0)) if self._logged else floats(y)) - self.mu) / self.sigma
+
+    @elementwise
+    def mean(self) -> PerRow:
+        if self._logged:
+            mean = np.exp(self.mu + self.window.log_exponential_moment(self.sigma))
+        else:
+            mean = self.mu + self.sigma * self.window.mean()
+        return np.clip(mean, self.lower, self.upper)
+
+    @elementwise
+    def var(self) -> PerRow:
+        if not self._logged:
+            return self.sigma**2 * self.window.variance()
+        first, second = (self.window.log_exponential_moment(power * self.sigma) for power in (1, 2))
+        return np.maximum(np.expm1(second - 2 * first), 0) * np.exp(2 * (self.mu + first))
+
+    @elementwise
+    def cdf(self, y: ArrayLike) -> PerRow:
+        return self.window.share_below(self._standardise(y))
+
+    @elementwise
+    def sf(self, y: ArrayLike) -> PerRow:
+        return self.window.share_above(self._standardise(y))
+
+    @elementwise
+    def ppf(self, q: ArrayLike) -> PerRow:
+        q = floats(q)
+        value = self.mu + self.sigma * self.window.quantile(q)
+        value = np.clip(np.exp(value) if self._logged else value, self.lower, self.upper)
+        # Rounding must not put a draw on a limit, however remote that limit is.
+        inside = np.clip(value, np.nextafter(self.lower, np.inf), np.nextafter(self.upper, -np.inf))
+        return np.where((q > 0) & (q < 1), inside, value)
 
 
 @documented
@@ -24,12 +74,45 @@ class Selected:
         The correlation between the two.
     threshold : float or array
         The value that the selecting variable exceeded.
+    left, right : float or array, optional
+        Limits at which the outcome is censored.
+    dist : str, default "normal"
+        Or "lognormal", where `mu` and `sigma` describe the outcome's logarithm.
     """
 
-    def __init__(self, mu: ArrayLike, sigma: ArrayLike, rho: ArrayLike, threshold: ArrayLike) -> None:
+    def __init__(
+        self,
+        mu: ArrayLike,
+        sigma: ArrayLike,
+        rho: ArrayLike,
+        threshold: ArrayLike,
+        left: ArrayLike | None = None,
+        right: ArrayLike | None = None,
+        dist: str = "normal",
+    ) -> None:
         self.mu, self.sigma, self.rho, self.threshold = np.broadcast_arrays(*map(floats, (mu, sigma, rho, threshold)))
         if (floats(sigma) <= 0).any() or (np.abs(floats(rho)) > 1).any():
             raise DataError("sigma must be positive, and rho between -1 and 1.")
+        check_choice("dist", dist, ("normal", "lognormal"))
+        self.dist, self._logged, self._is_censored = dist, dist == "lognormal", left is not None or right is not None
+        # fmax and fmin read a missing limit as no limit.
+        self.left = -np.inf if left is None else np.fmax(floats(left), -np.inf)
+        self.right = np.inf if right is None else np.fmin(floats(right), np.inf)
+        if np.any(self.left >= self.right):
+            raise DataError("The left limit must be below the right one.")
+
+    def _between(self, lower: PerRow, upper: PerRow) -> SelectedBetween:
+        return SelectedBetween(self.mu, self.sigma, self.rho, -self.threshold, lower, upper, self._logged)
+
+    @cached_property
+    def _latent(self) -> SelectedBetween:
+        return self._between(-np.inf, np.inf)
+
+    def _mixture(self) -> tuple[list[tuple[PerRow, PerRow]], PerRow, SelectedBetween]:
+        """The chance of each limit with that limit; and the chance and the law of what lies between them."""
+        inside = self._between(self.left, self.right)
+        atoms = [(self._latent.cdf(self.left), self.left), (self._latent.sf(self.right), self.right)]
+        return atoms, np.exp(inside.window.log_mass - NORMAL.log_tail(self.threshold)), inside
 
     @elementwise
     def probability(self) -> PerRow:
@@ -51,7 +134,14 @@ class Selected:
         float or array
             One for each row.
         """
-        return self.mu + self.rho * self.sigma * Window(NORMAL, self.threshold, None).mean()
+        if self._is_censored:
+            atoms, chance, inside = self._mixture()
+            return mixture_mean([*atoms, (chance, inside.mean())])
+        log_chance, mills = NORMAL.tail(self.threshold)
+        covariance = self.rho * self.sigma
+        if self._logged:
+            return np.exp(self.mu + self.sigma**2 / 2 + NORMAL.log_tail(self.threshold - covariance) - log_chance)
+        return self.mu + covariance * mills
 
     @elementwise
     def var(self) -> PerRow:
@@ -62,24 +152,24 @@ class Selected:
         float or array
             One for each row.
         """
+        if self._is_censored or self._logged:
+            atoms, chance, inside = self._mixture()
+            return mixture_variance(atoms, chance, inside.mean(), inside.var())
         shared = self.rho**2 * Window(NORMAL, self.threshold, None).variance()
         return self.sigma**2 * (1 - self.rho**2 + shared) + 0 * self.mu
 
     @elementwise
     def sf(self, y: ArrayLike) -> PerRow:
-        """The upper tail, by Owen's formula for the bivariate normal.
+        """The upper tail.
 
         Returns
         -------
         float or array
-            P(outcome > y | selected), to about 1e-16 / P(selected).
+            P(outcome > y | selected).
         """
-        h, k = (np.where(v == 0, 1e-100, v) for v in ((self.mu - floats(y)) / self.sigma, -self.threshold))
-        root = np.sqrt(1 - self.rho**2)
-        owen = special.owens_t(h, (k / h - self.rho) / root) + special.owens_t(k, (h / k - self.rho) / root)
-        both = (special.ndtr(h) + special.ndtr(k)) / 2 - owen - (np.sign(h) != np.sign(k)) / 2
-        return np.clip(both / special.ndtr(k), 0, 1)
+        return np.where(floats(y) < self.left, 1.0, np.where(floats(y) >= self.right, 0.0, self._latent.sf(y)))
 
+    @elementwise
     def cdf(self, y: ArrayLike) -> PerRow:
         """The distribution function.
 
@@ -88,7 +178,18 @@ class Selected:
         float or array
             P(outcome <= y | selected).
         """
-        return Selected(-self.mu, self.sigma, -self.rho, self.threshold).sf(-floats(y))
+        return np.where(floats(y) < self.left, 0.0, np.where(floats(y) >= self.right, 1.0, self._latent.cdf(y)))
+
+    @elementwise
+    def ppf(self, q: ArrayLike) -> PerRow:
+        """The quantile at the level q, among those selected.
+
+        Returns
+        -------
+        float or array
+            One for each row.
+        """
+        return np.clip(self._latent.ppf(q), self.left, self.right)
 
     def std(self) -> PerRow:
         """The standard deviation, among those selected.

@@ -11,8 +11,9 @@ from scipy import sparse
 from latentreg.arrays import Array, DenseOrSparse
 from latentreg.families.family import Family
 from latentreg.likelihoods.derivatives import Predictors
-from latentreg.likelihoods.location_scale import DF, SCALE
+from latentreg.likelihoods.location_scale import DF, MEAN, SCALE
 from latentreg.sample.encoder import Encoder
+from latentreg.sample.first_pass import Counts, FirstPass
 from latentreg.solve.objective import Layout
 
 
@@ -51,6 +52,15 @@ class Parameterised:
         """Whether one parameter scales every row's error."""
         designs = self.encoder.designs
         return designs[SCALE].has_intercept if SCALE in designs else SCALE in self.scalars
+
+    @property
+    def outcome_equations(self) -> tuple[str, ...]:
+        """Those for the outcome's mean. They stand first, and share their terms."""
+        return (MEAN,)
+
+    def fewest_informative(self, first_pass: FirstPass) -> Counts:
+        """The rows by whose number to judge how small the sample is: with several outcome equations, the fewest."""
+        return first_pass.counts
 
     def label(self, equation: str) -> str:
         return equation

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -16,11 +16,23 @@ from latentreg.fitting.parameterised import Parameterised
 from latentreg.likelihoods.derivatives import Predictors
 from latentreg.likelihoods.location_scale import DF, MEAN, SCALE
 from latentreg.likelihoods.outcome import Outcome
+from latentreg.likelihoods.selection import INDEX
 from latentreg.sample.limits import CEILING, FLOOR, LEFT, RIGHT
 
 RowLimits = dict[int, PerRow]  # the limit on each side that has one, and any FLOOR or CEILING
 Regressors = Mapping[str, Array]  # the values of any endogenous regressors
 KINDS = ("latent", "observed", "truncated", "probability")
+TREATED = "treated"  # among the predictors of a switching model: 1 in a treated row, and 0 in another
+# A treatment model's mean under a row's own treatment, among those who would choose one side. Effects are made of them.
+IF_TREATED, IF_UNTREATED = "if_treated", "if_untreated"
+
+
+class Treated(NamedTuple):
+    """A model's chosen treatment."""
+
+    column: str
+    levels: tuple[Any, Any]  # what the untreated and the treated hold
+    is_regressor: bool  # if not, it switches between equations
 
 
 class NoMean(DataError):
@@ -150,6 +162,22 @@ class Predictive(Parameterised):
         if SCALE not in self.encoder.designs or (kind == "latent" and self._mean_is_predictor):
             return (MEAN,)
         return MEAN, SCALE
+
+    def deciding_equations(self, kind: str) -> tuple[str, ...]:
+        """Those that settle this prediction in the rows that they hold at a limit, or never select."""
+        return (INDEX, MEAN) if kind in ("observed", "probability") else ()
+
+    def certain_equations(self, kind: str) -> tuple[str, ...]:
+        """Probits whose perfectly predicted rows, on either side, have a chance of 0 or 1 in this prediction."""
+        return ()
+
+    @property
+    def treatment(self) -> Treated | None:
+        return None
+
+    def settings(self, kind: str) -> dict[str, Any]:
+        """The columns that this prediction sets to one value in every row."""
+        return {}
 
     def unit(self, name: str, predictors: Predictors) -> PerRow | None:
         """The change in a predictor that moves a prediction appreciably; None if that depends on the data's units."""

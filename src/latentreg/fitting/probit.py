@@ -1,18 +1,20 @@
 """The probit equation that selection and two-part models share."""
 
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
-from latentreg.arrays import Array, DenseOrSparse
+from latentreg.arrays import Array, DenseOrSparse, PerRow
 from latentreg.errors import EstimationError
 from latentreg.fitting.solution import Separated
-from latentreg.likelihoods.selection import INDEX, probit
-from latentreg.sample.first_pass import FirstPass
+from latentreg.likelihoods.outcome import Outcome
+from latentreg.likelihoods.selection import INDEX, probit, selection_sign
+from latentreg.sample.first_pass import Counts, FirstPass
 from latentreg.solve.blocks import add
 from latentreg.solve.newton import Maximum, NoMaximum, Search
-from latentreg.solve.objective import Layout, Part, RowObjective, Rows
+from latentreg.solve.objective import Part, RowObjective, Rows
 from latentreg.solve.separation import SIDED, find_separation
 
 CERTAIN = 1e-6  # a log-likelihood per row this near 0 means that every row is predicted perfectly
@@ -20,59 +22,87 @@ SURE_INDEX = 4.0  # a row this far on its own side has a chance of 0.99997, and 
 ROUGH_ITERATIONS = 25  # a probit that needs more has a separation, perhaps only in the subsample
 
 
-def _probit_parts(parts: list[Part]) -> list[Part]:
-    return [
-        Part(probit, Rows(rows.count, {INDEX: rows.designs[INDEX]}, rows.recorded, rows.weights)) for _, rows in parts
-    ]
+Sided = list[tuple[Rows, PerRow]]  # rows, with 1 where the latent variable is above 0 and -1 where it is below
 
 
-def probit_objective(objective: RowObjective) -> RowObjective:
-    return replace(objective, parts=objective.parts.map(_probit_parts))
+@dataclass(frozen=True)
+class Probit:
+    """One equation of a larger model, fitted alone."""
+
+    equation: str
+    rows_in: Callable[[list[Part]], Sided]
+
+    def _parts(self, parts: list[Part]) -> list[Part]:
+        name, likelihood = self.equation, partial(probit, equation=self.equation)
+        return [
+            Part(
+                likelihood,
+                Rows(rows.count, {name: rows.designs[name]}, Outcome(rows.recorded.point, passed=sign), rows.weights),
+            )
+            for rows, sign in self.rows_in(parts)
+        ]
+
+    def _alone(self, objective: RowObjective) -> RowObjective:
+        return replace(objective, parts=objective.parts.map(self._parts))
+
+    def maximise(
+        self,
+        objective: RowObjective,
+        pilot: RowObjective | None,
+        first_pass: FirstPass,
+        free: Array,
+        start: Array,
+        rough: bool,
+    ) -> Maximum:
+        """If `rough`, the pilot's maximum will do, where it has one."""
+        search = Search(free & objective.layout.mask(self.equation), first_pass.size)
+        objective, pilot = self._alone(objective), None if pilot is None else self._alone(pilot)
+        if rough and pilot is not None:
+            found = replace(search, iterations=ROUGH_ITERATIONS).attempt(pilot, start)
+            if isinstance(found, Maximum):
+                return found
+            pilot = None
+        found = search.attempt(objective, start, pilot)
+        if isinstance(found, NoMaximum):
+            raise self._explain(found, objective, first_pass, free)
+        return found
+
+    def _explain(
+        self, failure: NoMaximum, objective: RowObjective, first_pass: FirstPass, free: Array
+    ) -> Separated | EstimationError:
+        """A probit is concave, so it fails only where regressors predict some rows, or all, perfectly."""
+        name, place = self.equation, objective.layout[self.equation]
+        if failure.value < -CERTAIN * first_pass.size:
+            uncertain = objective.parts.sum(partial(self._uncertain_gram, failure.theta[place]))
+            separation = find_separation(uncertain, first_pass.gram(name), free[place], objective.parts, self._sided)
+            if separation is not None:
+                return Separated(name, separation)
+        return EstimationError(
+            f"No maximum exists: the {name} equation predicts every row perfectly. Check that none of its "
+            "regressors is made from the outcome."
+        )
+
+    def _uncertain_gram(self, coefficients: Array, parts: list[Part]) -> DenseOrSparse:
+        """X'WX over the rows whose side is not yet sure."""
+        total = None
+        for _, rows in parts:
+            design = rows.designs[self.equation]
+            uncertain = rows.recorded.passed * design.predictor(coefficients) < SURE_INDEX
+            total = add(total, design.cross(design, uncertain * (1.0 if rows.weights is None else rows.weights)))
+        return total
+
+    def _sided(self, parts: list[Part]) -> SIDED:
+        return [(rows.designs[self.equation], np.full(rows.count, rows.recorded.passed)) for _, rows in parts]
 
 
-def fit_probit(
-    objective: RowObjective, pilot: RowObjective | None, first_pass: FirstPass, free: Array, start: Array, rough: bool
-) -> Maximum:
-    """Maximise over the selection equation alone. If `rough`, the pilot's maximum will do, where it has one."""
-    counts = first_pass.counts
+def _selection_rows(parts: list[Part]) -> Sided:
+    return [(rows, selection_sign(rows.recorded)) for _, rows in parts]
+
+
+SELECTION = Probit(INDEX, _selection_rows)
+
+
+def check_both_sides(counts: Counts) -> None:
     if counts.unselected in (0, counts.total):
         which = "No" if counts.unselected else "Every"
         raise EstimationError(f"{which} row passes the selection, so its equation cannot be estimated.")
-    search = Search(free & objective.layout.mask(INDEX), first_pass.size)
-    pilot = None if pilot is None else probit_objective(pilot)
-    if rough and pilot is not None:
-        found = replace(search, iterations=ROUGH_ITERATIONS).attempt(pilot, start)
-        if isinstance(found, Maximum):
-            return found
-        pilot = None
-    found = search.attempt(probit_objective(objective), start, pilot)
-    if isinstance(found, NoMaximum):
-        raise _explain(found, objective.layout, first_pass, free)
-    return found
-
-
-def _explain(failure: NoMaximum, layout: Layout, first_pass: FirstPass, free: Array) -> Separated | EstimationError:
-    """A probit is concave, so it fails only where regressors predict some rows, or all, perfectly."""
-    if failure.value < -CERTAIN * first_pass.size:
-        uncertain = first_pass.parts.sum(partial(_uncertain_gram, layout, failure.theta))
-        separation = find_separation(uncertain, first_pass.gram(INDEX), free[layout[INDEX]], first_pass.parts, _sided)
-        if separation is not None:
-            return Separated(INDEX, separation)
-    return EstimationError(
-        "No maximum exists: the selection equation predicts every row perfectly. Check that none of its "
-        "regressors is made from the outcome."
-    )
-
-
-def _uncertain_gram(layout: Layout, theta: Array, parts: list[Part]) -> DenseOrSparse:
-    """X'WX over the rows whose side is not yet sure."""
-    total = None
-    for _, rows in parts:
-        design = rows.designs[INDEX]
-        uncertain = rows.recorded.passed * design.predictor(theta[layout[INDEX]]) < SURE_INDEX
-        total = add(total, design.cross(design, uncertain * (1.0 if rows.weights is None else rows.weights)))
-    return total
-
-
-def _sided(parts: list[Part]) -> SIDED:
-    return [(rows.designs[INDEX], np.full(rows.count, rows.recorded.passed)) for _, rows in parts]

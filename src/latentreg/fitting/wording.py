@@ -15,6 +15,7 @@ class Wording:
     right: str | None = "right-censored"
     bracketed: str | None = None
     unselected: str | None = None
+    chance: str = "chance of being inside the limits"  # what the "probability" prediction is
     left_limit: str = "left"
     logarithm_of: str = "{y}"  # what the coefficients of a logged model are logarithms of
     # What the outcome's coefficients describe, if that is nothing that least squares estimates.

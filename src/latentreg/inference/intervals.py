@@ -17,7 +17,7 @@ from latentreg.fitting.predictive import RowLimits
 from latentreg.likelihoods.location_scale import MEAN, SCALE
 from latentreg.variance.covariance import critical_value
 
-CHANCES = ("probability", "exceed")
+CHANCES = ("probability", "selected", "exceed")
 LARGE_DF = 2_000  # with more, sigma's limits are symmetric to within 3% of their distance
 
 

@@ -1,6 +1,6 @@
 """A fit without its data: from rows to linear predictors, and the derivatives of any function of those."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ from latentreg.arrays import Array, DenseOrSparse, PerRow
 from latentreg.errors import DataError
 from latentreg.fitting.estimate import BlindSpots
 from latentreg.fitting.model import Model
-from latentreg.fitting.predictive import RowLimits
+from latentreg.fitting.predictive import TREATED, RowLimits
 from latentreg.formula.design import Design, Values
 from latentreg.inference.fitted import Fitted
 from latentreg.likelihoods.derivatives import Derivatives, Predictors
@@ -19,8 +19,10 @@ from latentreg.likelihoods.location_scale import MEAN
 from latentreg.likelihoods.selection import INDEX
 from latentreg.sample.encoder import CERTAIN
 from latentreg.sample.limits import LEFT, RIGHT, Limits
+from latentreg.sample.selection import Selection
 from latentreg.solve.matrix import Matrix
 from latentreg.tables.columns import Column, Labels, Vocabulary
+from latentreg.tables.numeric import flags
 from latentreg.tables.table import Table
 
 STEP = 1e-3  # of a predictor's unit: central differences are then good to about seven digits
@@ -82,6 +84,7 @@ class Predictor:
     deciding: str | None = None  # the equation that holds some rows at their limit, if that settles the prediction
     keeps_blind: bool = False  # rows in a blind spot are encoded too, because their slopes are still determined
     deviations: Array | None = None  # (levels, draws): of the absorbed effects, from those that the model holds
+    kind: str = ""  # of the prediction, if there is one
 
     @classmethod
     def of(
@@ -92,14 +95,38 @@ class Predictor:
         steps = {name: 10 * STEP * np.sqrt(estimate.covariance.matrix[at, at]) for name, at in places.items()}
         deciding = None
         # Under another limit than the fit's, nothing says that those rows would stay beyond it.
-        if kind in ("observed", "probability") and (limits == estimate.limits or not model.needs_limits(kind)):
-            deciding = next((name for name in (INDEX, MEAN) if name in model.encoder.separations), None)
-        return cls(model, estimate.theta, equations, limits, estimate.blind_spots, lenient, steps, deciding)
+        if limits == estimate.limits or not model.needs_limits(kind) or isinstance(model.encoder.rule, Selection):
+            deciding = next(
+                (name for name in model.deciding_equations(kind) if name in model.encoder.separations), None
+            )
+        return cls(model, estimate.theta, equations, limits, estimate.blind_spots, lenient, steps, deciding, kind=kind)
+
+    @property
+    def switch(self) -> str | None:
+        """The column of a treatment that chooses between the equations, if the prediction has both."""
+        treatment = self.model.treatment
+        if treatment is None or treatment.is_regressor or not set(self.model.outcome_equations) <= set(self.equations):
+            return None
+        return treatment.column
+
+    @property
+    def per_row(self) -> tuple[str, ...]:
+        """The predictors that differ between rows."""
+        return self.equations if self.switch is None else (*self.equations, TREATED)
+
+    @property
+    def required(self) -> list[str]:
+        """The columns in which a row needs a value."""
+        return self._from_data(self.model.encoder.required(self.equations))
+
+    def _from_data(self, of_equations: Iterable[str]) -> list[str]:
+        settings = self.model.settings(self.kind)
+        return [name for name in (*of_equations, self.switch) if name is not None and name not in settings]
 
     @property
     def columns(self) -> list[str]:
         variables = (v for name in self.equations for v in self.model.encoder.designs[name].variables)
-        return list(dict.fromkeys([*variables, *self.model.encoder.ids, *self.limits.columns]))
+        return list(dict.fromkeys([*self._from_data(variables), *self.model.encoder.ids, *self.limits.columns]))
 
     @property
     def gradient_size(self) -> int:
@@ -110,10 +137,14 @@ class Predictor:
     def encode(self, table: Table, factors: Mapping[str, Any] | None = None) -> Encoded:
         """`factors` sets derived factors, such as I(age > 65), to one value in every row."""
         at_limit = None
+        if settings := self.model.settings(self.kind):
+            table = table.with_columns({name: constant(value, len(table)) for name, value in settings.items()})
+        if self.switch is not None:
+            table = table.without(table.missing([self.switch]))
         if self.deciding is not None:
             table, at_limit = self._split_at_limit(self.deciding, table, factors or {})
         encoded = self.assemble(*self._values(self.equations, table, factors or {}))
-        if not self.keeps_blind and (blind := self.blind(encoded.designs)) is not None:
+        if not self.keeps_blind and (blind := self.blind(encoded.designs, encoded.predictors.get(TREATED))) is not None:
             determined = self._values(self.equations, encoded.table.without(blind), factors or {})
             encoded = self.assemble(*determined)._replace(undetermined=encoded.table.without(~blind))
         return encoded._replace(at_limit=at_limit)
@@ -148,7 +179,9 @@ class Predictor:
         sides = encoder.separations[equation].sides(self._design(equation, table, values[equation]))
         limits = self.limits.values(table)
         if equation == INDEX:  # a row that never passes records the hurdle or, in a selection model, 0
-            observed = np.where(sides < 0, next(iter(limits.values()), 0.0), np.nan)
+            observed = np.where(
+                sides < 0, 0.0 if isinstance(encoder.rule, Selection) else next(iter(limits.values()), 0.0), np.nan
+            )
         else:
             observed = np.select([sides < 0, sides > 0], [limits.get(LEFT, np.nan), limits.get(RIGHT, np.nan)], np.nan)
         stays = np.isfinite(observed)
@@ -163,13 +196,20 @@ class Predictor:
             absorbed.add_effects(design, absorbed.dummies(table) if levels is None else levels)
         return design
 
-    def assemble(self, table: Table, values: dict[str, Values], levels: DenseOrSparse = None) -> Encoded:
-        """`levels` stands in for the rows' dummies of absorbed levels, as their shares do at the means."""
+    def assemble(
+        self, table: Table, values: dict[str, Values], levels: DenseOrSparse = None, share_treated: Array | None = None
+    ) -> Encoded:
+        """At the means, shares stand in for the rows' dummies of absorbed `levels`, and for a switching treatment."""
         encoder = self.model.encoder
         designs = {name: self._design(name, table, values[name], levels) for name in self.equations}
-        if INDEX in designs and INDEX in encoder.separations:
-            designs[INDEX].certainty = CERTAIN * np.maximum(encoder.separations[INDEX].sides(designs[INDEX]), 0)
+        for name in designs.keys() & encoder.separations.keys():
+            if name in self.model.certain_equations(self.kind):
+                designs[name].certainty = CERTAIN * encoder.separations[name].sides(designs[name])
+            elif name == INDEX:
+                designs[name].certainty = CERTAIN * np.maximum(encoder.separations[name].sides(designs[name]), 0)
         predictors = self.model.layout.predictors(self.theta, designs)
+        if self.switch is not None:
+            predictors[TREATED] = 1.0 * flags(table, self.switch) if share_treated is None else share_treated
         deviations = None if self.deviations is None else (designs[MEAN].absorbed @ self.deviations).T.copy()
         return Encoded(table, values, designs, predictors, self.limits.values(table), deviations=deviations)
 
@@ -180,10 +220,18 @@ class Predictor:
         """An effect that moves the predictor along one of these has no estimate."""
         return self.blind_spots[equation].vectors if equation in self.blind_spots else []
 
-    def blind(self, designs: dict[str, Matrix]) -> Array | None:
-        """A mask of the rows whose predictors the fit does not determine, if there are any."""
+    def blind(self, designs: dict[str, Matrix], treated: Array | None = None) -> Array | None:
+        """A mask of the rows whose predictors the fit does not determine, if there are any.
+
+        Given a switching treatment, a row needs only its own regime's equation.
+        """
+        needed = (
+            {} if treated is None else dict(zip(self.model.outcome_equations, (treated < 1, treated > 0), strict=True))
+        )
         masks = [
-            (np.abs(design.dot(spot)) > BLIND) & (True if design.certainty is None else design.certainty == 0)
+            (np.abs(design.dot(spot)) > BLIND)
+            & (True if design.certainty is None else design.certainty == 0)
+            & needed.get(name, True)
             for name, design in designs.items()
             for spot in self.spots(name)
         ]

@@ -19,8 +19,9 @@ from latentreg.likelihoods.location_scale import MEAN, SCALE
 from latentreg.sample.batch import Piece
 from latentreg.sample.encoder import Encoder
 from latentreg.sample.limits import LEFT, RIGHT, Limits
-from latentreg.sample.recording import Intervals, Selection
+from latentreg.sample.recording import Intervals
 from latentreg.sample.sampling import Sampling
+from latentreg.sample.selection import Selection
 from latentreg.solve.objective import Rows
 from latentreg.tables.table import Table
 

@@ -1,54 +1,26 @@
-"""Likelihoods with a probit equation: the probit itself, sample selection, and the two-part model."""
+"""Likelihoods with a probit equation: the probit itself, Heckman's second step, and the two-part model."""
 
 from dataclasses import dataclass
 
-import numpy as np
-
+from latentreg.arrays import PerRow
 from latentreg.families.laws import NORMAL
 from latentreg.likelihoods.derivatives import Derivatives, Likelihood, Predictors
-from latentreg.likelihoods.location_scale import MEAN, SCALE, exact, log_tail
+from latentreg.likelihoods.location_scale import MEAN, log_tail
 from latentreg.likelihoods.outcome import Outcome
 
 INDEX, RHO, LAMBDA = "selection", "rho", "lambda"
 
 
-def probit(predictors: Predictors, recorded: Outcome, hessian: bool) -> Derivatives:
+def selection_sign(recorded: Outcome) -> PerRow:
+    """1 for a row that was selected or treated, and -1 for another. A treatment is an endogenous regressor."""
+    return recorded.regressors.get(INDEX, recorded.passed)
+
+
+def probit(predictors: Predictors, recorded: Outcome, hessian: bool, equation: str = INDEX) -> Derivatives:
     """log Phi(index) where "passed" is 1, and log Phi(-index) where it is -1."""
     against = -recorded.passed
-    value, slope, curvature = log_tail(NORMAL, against * predictors[INDEX], hessian)
-    return Derivatives(value, {INDEX: against * slope}, {(INDEX, INDEX): curvature} if hessian else {})
-
-
-def selected(predictors: Predictors, recorded: Outcome, hessian: bool) -> Derivatives:
-    """A selected row of Heckman's model: the outcome's density, times P(selection | outcome).
-
-    With z = (y - mu) / sigma, that probability is Phi(q), q = (index + rho z) / sqrt(1 - rho^2). The predictor
-    "rho" is t = atanh(rho), which makes q = index cosh t + z sinh t.
-    """
-    index, rate = predictors[INDEX], np.exp(-predictors[SCALE])
-    cosh, sinh = np.cosh(predictors[RHO]), np.sinh(predictors[RHO])
-    z = (recorded.point - predictors[MEAN]) * rate
-    q = index * cosh + z * sinh
-    value, slope, curvature = log_tail(NORMAL, -q, hessian)
-    mills = -slope
-    dq = {INDEX: cosh, MEAN: -rate * sinh, SCALE: -sinh * z, RHO: index * sinh + z * cosh}
-    terms = Derivatives(value, {name: mills * change for name, change in dq.items()})
-    if hessian:
-        names = list(dq)
-        for position, one in enumerate(names):
-            scaled = curvature * dq[one]
-            terms.second |= {(one, other): scaled * dq[other] for other in names[position:]}
-        d2q = {
-            (INDEX, RHO): sinh,
-            (MEAN, SCALE): rate * sinh,
-            (MEAN, RHO): -rate * cosh,
-            (SCALE, SCALE): -dq[SCALE],
-            (SCALE, RHO): -cosh * z,
-            (RHO, RHO): q,
-        }
-        for pair, change in d2q.items():
-            terms.second[pair] += mills * change
-    return terms.add(exact(NORMAL, recorded.point, predictors[MEAN], predictors[SCALE], hessian))
+    value, slope, curvature = log_tail(NORMAL, against * predictors[equation], hessian)
+    return Derivatives(value, {equation: against * slope}, {(equation, equation): curvature} if hessian else {})
 
 
 def mills_regression(predictors: Predictors, recorded: Outcome, hessian: bool) -> Derivatives:

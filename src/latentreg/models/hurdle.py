@@ -12,7 +12,7 @@ from latentreg.families.limited import Distribution
 from latentreg.families.selected import TwoPart
 from latentreg.fitting.model import Hypothesis, Model
 from latentreg.fitting.predictive import RowLimits
-from latentreg.fitting.probit import fit_probit
+from latentreg.fitting.probit import SELECTION, check_both_sides
 from latentreg.fitting.solution import Separated, Solution
 from latentreg.fitting.specification import Specification
 from latentreg.fitting.wording import Wording
@@ -86,7 +86,8 @@ class TwoPartRegression(TruncatedRegression):
         of_probit = layout.mask(INDEX)
         whole = RowObjective(layout, first_pass.parts)
         theta = np.zeros(len(free)) if start is None else np.where(of_probit, start, 0)
-        passing = fit_probit(whole, pilot_of(whole, first_pass.rows), first_pass, free, theta, rough=False)
+        check_both_sides(first_pass.counts)
+        passing = SELECTION.maximise(whole, pilot_of(whole, first_pass.rows), first_pass, free, theta, rough=False)
         if start is not None:
             free = free & np.isfinite(start)  # an infinite df stays so
         amount = self.climb(RowObjective(layout, first_pass.parts.map(_amounts)), first_pass, free & ~of_probit, start)

@@ -16,6 +16,7 @@ from latentreg.sample.batch import Batch, Piece
 from latentreg.sample.learning import learn_designs, refuse_oversized
 from latentreg.sample.recording import MISSING, Rule
 from latentreg.sample.sampling import Sampling
+from latentreg.sample.selection import Treatment
 from latentreg.solve.blocks import Blocks, LocalBlocks
 from latentreg.solve.objective import Rows
 from latentreg.solve.separation import Separation
@@ -98,15 +99,16 @@ class Encoder:
         design = self.designs["outcome"]
         if wide := set(self.regressors.values()) & {*design.categories, *design.fields}:
             raise DataError(f"An endogenous regressor must be one continuous number, which {wide.pop()} is not.")
-        return {name: np.asarray(design.evaluate(text, table), dtype=float) for name, text in self.regressors.items()}
+        own = {name: np.asarray(design.evaluate(text, table), dtype=float) for name, text in self.regressors.items()}
+        return own | self.rule.regressor_values(table)
 
     def _separate(self, piece: Piece, left_out: dict[str, int]) -> Piece:
-        """Leave out rows whose likelihood is 1 in the limit. A selected row stays, with its selection made certain."""
+        """Leave out rows whose likelihood is 1 in the limit. A row with two equations stays, with one made certain."""
         _, rows, equations = piece
         gone = np.zeros(rows.count, dtype=bool)
         for name in set(self.separations).intersection(equations):
             sides = self.separations[name].sides(rows.designs[name])
-            if self.unconditional is not None and rows.recorded.passed > 0:
+            if isinstance(self.rule, Treatment) or (self.unconditional is not None and rows.recorded.passed > 0):
                 rows.designs[name].certainty = sides * CERTAIN
             else:
                 gone |= sides != 0

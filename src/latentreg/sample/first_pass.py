@@ -8,6 +8,7 @@ from operator import itemgetter
 import numpy as np
 
 from latentreg.arrays import Array, DenseOrSparse, PerRow
+from latentreg.likelihoods.selection import INDEX
 from latentreg.sample.batch import Batch
 from latentreg.solve.blocks import Blocks, LocalBlocks, add
 from latentreg.solve.linalg import Cholesky, as_dense, submatrix
@@ -24,6 +25,7 @@ class Counts:
     bracketed: int
     unselected: int
     left_out: dict[str, int]  # rows, by reason
+    treated: int = 0
 
     @property
     def exact(self) -> int:
@@ -49,6 +51,8 @@ class Summary:
     censored_products: DenseOrSparse = None  # the outcome equation's, over the rows with an open end
     column_totals: Array | None = None  # the outcome equation's, if it has no intercept to show them
     regressor_values: dict[str, list[float]] = field(default_factory=dict)  # a few of each endogenous regressor's
+    treated: float = 0
+    regimes: dict[str, "Summary"] = field(default_factory=dict)  # in a selection model, by the outcome's equation
 
     @classmethod
     def counting(cls, rows: Rows, frequency: bool, logged: bool) -> "Summary":
@@ -70,7 +74,15 @@ class Summary:
         if logged:  # d log(y) / dy = 1 / y, for each exact row
             logs = recorded.point * np.logical_not(inexact[0] | inexact[1] | inexact[2])
             summary.log_jacobian = -float(logs.sum() if weights is None else weights @ logs)
+        if INDEX in recorded.regressors:
+            summary.treated = total(recorded.regressors[INDEX] > 0, frequency)
         return summary
+
+    @property
+    def counts(self) -> Counts:
+        kinds = (self.observations, self.left, self.right, self.bracketed, self.unselected)
+        total, left, right, bracketed, unselected = map(round, kinds)
+        return Counts(total, left, right, bracketed, unselected, self.left_out, round(self.treated))
 
     def __add__(self, other: "Summary") -> "Summary":
         return Summary(*(add(getattr(self, name), getattr(other, name)) for name in self.__slots__))
@@ -108,10 +120,7 @@ class FirstPass:
             sums.exact_weight,
             sums.products,
         )
-        total, left, right, bracketed, unselected = map(
-            round, (sums.observations, sums.left, sums.right, sums.bracketed, sums.unselected)
-        )
-        self.counts = Counts(total, left, right, bracketed, unselected, sums.left_out)
+        self.counts = sums.counts
         if isinstance(self.parts, LocalBlocks) and keep:  # threads pay only for the rows that were kept
             kept = self.parts.collect() if len(self.parts.items) == 1 else [item[1] for item in self.parts.items]
             self.parts = LocalBlocks(kept, sum(part.rows.count for block in kept for part in block))

@@ -1,4 +1,4 @@
-"""Rules by which a latent outcome gets recorded: censoring, truncation, intervals and selection."""
+"""Rules by which a latent outcome gets recorded: censoring, truncation, intervals and hurdles."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, replace
@@ -69,6 +69,15 @@ class Rule(ABC):
     def hides_values(self) -> bool:
         """Whether some rows record only a range, in which imputation can draw their values."""
         return False
+
+    @property
+    def of_outcome(self) -> "Rule":
+        """The rule for the outcome alone, in the rows where a selection lets it be seen."""
+        return self
+
+    def regressor_values(self, table: Table) -> dict[str, Array]:
+        """Those of any treatment, by the equation that explains it."""
+        return {}
 
     @abstractmethod
     def record(self, table: Table) -> Record: ...
@@ -345,37 +354,6 @@ class Intervals(Rule):
 
 
 @dataclass(frozen=True)
-class Selection(Rule):
-    """The outcome is seen where a second outcome is true or, without one, wherever it is present."""
-
-    @property
-    def name(self) -> str:
-        return self.outcomes[0].text
-
-    def can_limit(self, side: int) -> bool:
-        return False
-
-    def with_outcome(self, table: Table) -> Table:
-        record = self.in_own_units().record(table)
-        return table.without((record.outcome.passed < 0) | np.isnan(record.outcome.point))
-
-    def record(self, table: Table) -> Record:
-        y, missing = outcome_values(self.outcomes[0], table)
-        absent = np.zeros(len(y), dtype=bool) if missing is None else missing
-        if len(self.outcomes) == 1:
-            chosen, unusable = ~absent, None
-        else:
-            indicator = self.outcomes[1]
-            if not indicator.is_column:
-                table = table.with_columns({indicator.text: outcome_values(indicator, table)[0]})
-            flagged = flags(table, indicator.variables[0] if indicator.is_column else indicator.text)
-            chosen = flagged == 1
-            unusable = (flagged != flagged) | (chosen & absent)
-        point = self.modelled(y, table, absent | ~chosen)
-        return Record(Outcome(point, passed=chosen * 2.0 - 1), {MISSING: unusable})
-
-
-@dataclass(frozen=True)
 class Hurdle(Rule):
     """A row passes unless it is at or beyond the hurdle. Those that pass are truncated there.
 
@@ -435,3 +413,7 @@ class Tail(Censoring):
         return Censoring(
             self.outcomes, limits, False, self.flags, marked=self.marked, strict=False, closeness=self.closeness
         )
+
+
+class Selection(Rule):
+    """Moved to `sample.selection`."""

@@ -4,13 +4,14 @@ A prediction f depends on a variable only through the linear predictors. So its 
 f'(predictor) times the predictor's own slope, and only terms that contain the variable are ever evaluated again.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from latentreg.arrays import Array, PerRow
 from latentreg.errors import DataError
+from latentreg.fitting.predictive import TREATED
 from latentreg.formula.design import Design, Values
 from latentreg.inference.prediction import Target
 from latentreg.inference.predictor import BLIND, Encoded, Predictor, constant
@@ -163,7 +164,11 @@ class BlockEffects:
 
     def level(self) -> RowEffects:
         terms = self._derivatives(self.target.kind, self.encoded.predictors)
-        blind = self.predictor.blind(self.encoded.designs) if self.predictor.keeps_blind else None
+        blind = (
+            self.predictor.blind(self.encoded.designs, self.encoded.predictors.get(TREATED))
+            if self.predictor.keeps_blind or self.predictor.switch
+            else None
+        )
         return RowEffects(
             terms.value if blind is None else np.where(blind, np.nan, terms.value), self._gradient(terms.first)
         )
@@ -270,8 +275,14 @@ class BlockEffects:
         kinds = ("truncated", "probability") if self.target.kind == AMOUNT else (self.target.kind,)
         return [self._derivatives(kind, predictors) for kind in kinds]
 
+    def _in_regime(self, treated: float) -> RowEffects:
+        predictors = self.encoded.predictors | {TREATED: np.full(len(self.encoded.table), treated)}
+        return replace(self, encoded=self.encoded._replace(predictors=predictors)).level()
+
     def changes(self, effect: Effect) -> list[RowEffects]:
         """The change from the first level to each other."""
+        if effect.name == self.predictor.switch:
+            return [self._in_regime(1.0) - self._in_regime(0.0)]
         base_columns = self._set(effect, effect.levels[0])
         base, results = self._at(base_columns), []
         for level in effect.levels[1:]:

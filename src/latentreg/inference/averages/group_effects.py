@@ -8,7 +8,7 @@ import numpy as np
 
 from latentreg.arrays import Array, PerRow
 from latentreg.errors import DataError
-from latentreg.fitting.predictive import or_infinite
+from latentreg.fitting.predictive import TREATED, or_infinite
 from latentreg.inference.averages.effects import AMOUNT, PLAIN, BlockEffects, Effect, Measure, RowEffects, logarithm
 from latentreg.inference.averages.population import Group
 from latentreg.inference.averages.variables import Variables, is_same_in_every_row
@@ -30,7 +30,7 @@ class Name(NamedTuple):
 # The average prediction; its range; and its values where sigma is at its confidence limits.
 LEVEL, LOWEST, HIGHEST = Name(), Name(part="lowest"), Name(part="highest")
 AT_SIGMA_LIMITS = (Name(part="low sigma"), Name(part="high sigma"))
-LEVEL_SHARES = ("absorbed", "levels")  # their key among the means
+LEVEL_SHARES, SHARE_TREATED = ("absorbed", "levels"), ("switching", "treated")  # their keys among the means
 
 
 @dataclass(frozen=True)
@@ -180,7 +180,9 @@ def mean_totals(predictor: Predictor, group: Group) -> dict[Any, Any]:
     sums: dict[Any, Any] = {None: weights.sum()}
     if predictor.model.absorbed:
         sums[LEVEL_SHARES] = weights @ encoded.designs[MEAN].absorbed
-    for name in predictor.columns:
+    if predictor.switch is not None:
+        sums[SHARE_TREATED] = weights @ encoded.predictors[TREATED]
+    for name in (*predictor.columns, *predictor.model.settings(predictor.kind)):
         if not isinstance(column := encoded.table[name], Labels):
             sums[name] = weights @ column.astype(float)
     for equation, values in encoded.values.items():
@@ -208,7 +210,7 @@ def at_means(wanted: GroupEffects, sums: dict[Any, Any]) -> dict[Name, RowEffect
         design = predictor.model.encoder.designs[equation]
         shares = {name: means[equation, name] for name in design.expressions if (equation, name) in means}
         values[equation] = design.values(table, [name for name in design.expressions if name not in shares]) | shares
-    encoded = predictor.assemble(table, values, means.get(LEVEL_SHARES))
+    encoded = predictor.assemble(table, values, means.get(LEVEL_SHARES), means.get(SHARE_TREATED))
     found = replace(wanted, has_real_rows=False).of_encoded(Group((), table, None), encoded)
     if not predictor.keeps_blind and predictor.blind(encoded.designs) is not None:
         return {name: RowEffects(np.full(1, np.nan), effect.gradient) for name, effect in found.items()}

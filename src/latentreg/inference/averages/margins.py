@@ -114,7 +114,7 @@ def _block_means(population: Population, predictor: Predictor, rows: Table) -> d
 
 
 @dataclass(frozen=True)
-class _Job:
+class Job:
     fitted: Fitted
     over: Averaging
     source: Source
@@ -122,7 +122,7 @@ class _Job:
     predictor: Predictor
 
     @classmethod
-    def of(cls, fitted: Fitted, kind: str, over: Averaging, is_logarithm: bool = False) -> "_Job":
+    def of(cls, fitted: Fitted, kind: str, over: Averaging, is_logarithm: bool = False) -> "Job":
         model, by, is_own = fitted.model, names_of(over.by), over.data is None
         also = [*by, *([over.weights] if isinstance(over.weights, str) else [])]
         source, limits = fitted.with_limits(over.data, over.left, over.right, model.needs_limits(kind), *also)
@@ -132,7 +132,7 @@ class _Job:
         predictor = replace(predictor, theta=_theta_for_averages(fitted, kind), keeps_blind=is_additive)
         predictor = absorbed.for_averages(fitted, predictor)
         fixed = over.at if isinstance(over.at, Mapping) else ()
-        needed = [name for name in model.encoder.required(predictor.equations) if name not in fixed]
+        needed = [name for name in predictor.required if name not in fixed]
         job = cls(
             fitted, over, source, Population(model.encoder if is_own else None, weights, by, tuple(needed)), predictor
         )
@@ -188,7 +188,7 @@ class _Job:
             return {key: (1.0, _totals(at_means(wanted, sums), None)) for key, sums in means.items()}
 
 
-def _inference(fitted: Fitted, averages: list[Average], level: float) -> tuple[dict[str, Array], tuple[Array, Array]]:
+def inference_on(fitted: Fitted, averages: list[Average], level: float) -> tuple[dict[str, Array], tuple[Array, Array]]:
     """The table's columns, and each row's critical values below and above."""
     covariance, values = fitted.estimate.covariance, np.array([average.value for average in averages])
     gradients = np.array([average.gradient for average in averages]).reshape(len(values), len(covariance.matrix))
@@ -231,7 +231,7 @@ def marginal_effects(
     slope: str = "dydx",
 ) -> pd.DataFrame:
     measure = _measure(fitted, slope, target.kind)
-    job = _Job.of(fitted, target.kind, over, measure.of_prediction)
+    job = Job.of(fitted, target.kind, over, measure.of_prediction)
     variables = choose_variables(fitted, job.predictor, job.rows, names)
     averages = trial = job.averages(GroupEffects(job.predictor, target, variables, splits=splits, measure=measure))
     if job.predictor.deciding is None and not splits and fitted.estimate.unbounded.any():
@@ -250,7 +250,7 @@ def marginal_effects(
         for a in averages
     ]
     table = pd.DataFrame(labels) if labels else pd.DataFrame(columns=["variable", "contrast"])
-    return table.assign(**_inference(fitted, averages, level)[0])
+    return table.assign(**inference_on(fitted, averages, level)[0])
 
 
 def split_effects(fitted: Fitted, over: Averaging, names: Sequence[str] | None, level: float) -> pd.DataFrame:
@@ -261,7 +261,7 @@ def split_effects(fitted: Fitted, over: Averaging, names: Sequence[str] | None, 
 
 
 def average_predictions(fitted: Fitted, target: Target, over: Averaging, level: float) -> pd.DataFrame:
-    job = _Job.of(fitted, target.kind, over)
+    job = Job.of(fitted, target.kind, over)
     sigma_limits = SigmaLimits.of(fitted.model, fitted.estimate, job.predictor.theta, target.kind, level)
     found = job.averages(GroupEffects(job.predictor, target, None, sigma_limits=sigma_limits))
 
@@ -271,7 +271,7 @@ def average_predictions(fitted: Fitted, target: Target, over: Averaging, level: 
     averages = [average for average in found if average.name == LEVEL]
     if np.isnan(values(LEVEL)).any():
         warn(f"An average prediction {UNDETERMINED}")
-    columns, critical = _inference(fitted, averages, level)
+    columns, critical = inference_on(fitted, averages, level)
     along_sigma = None
     if sigma_limits is not None:
         shared = np.array([average.gradient @ sigma_limits.step for average in averages])

@@ -1,6 +1,6 @@
 """The rows that an average covers. None of them may drop out of it unnoticed."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -31,6 +31,7 @@ class Population:
     weights: str | None
     by: list[str]
     needed: tuple[str, ...]  # the columns in which other data may have no gaps
+    among: Callable[[Table], Array] | None = None  # a mask of the rows to average, if the others only inform the fit
 
     @property
     def columns(self) -> list[str]:
@@ -62,6 +63,8 @@ class Population:
         return weights
 
     def groups(self, rows: Table) -> Iterator[Group]:
+        if self.among is not None:
+            rows = rows.without(~self.among(rows))
         for key, places in (split(rows, self.by) if self.by else {(): slice(0, len(rows))}).items():
             if len(table := rows.take(places)):
                 yield Group(key, table, None if self.weights is None else self._read_weights(table, self.weights))

@@ -71,6 +71,11 @@ def _variables_in(predictor: Predictor, rows: Table) -> Variables | None:
             if column is not None and smooth_factors(design, values, variable):
                 head = column[:2_000].astype(float)
                 units[variable] = float(np.nanstd(head) or np.nanmax(np.abs(head)) or 1.0)
+    if (treatment := predictor.model.treatment) is not None:  # it has two values, even where they are numbers
+        discrete.pop(treatment.column, None)
+        units.pop(treatment.column, None)
+        if treatment.column in predictor.columns:
+            discrete[treatment.column] = Effect(treatment.column, treatment.levels)
     return Variables({name: unit for name, unit in units.items() if name not in discrete}, list(discrete.values()))
 
 
@@ -86,6 +91,8 @@ def _has_no_coefficient(fitted: Fitted, variable: str) -> bool:
 
 def is_same_in_every_row(predictor: Predictor, variable: str) -> bool:
     """Whether an additive prediction's effect is a plain coefficient, and so is known for rows that lack a value."""
+    if predictor.switch is not None:
+        return False
     for position, name in enumerate(predictor.equations):
         design = predictor.model.encoder.designs[name]
         if variable in design.offset_variables:

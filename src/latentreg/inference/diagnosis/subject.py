@@ -11,6 +11,7 @@ from latentreg.fitting.variance_options import VarianceChoice
 from latentreg.inference.fitted import Fitted
 from latentreg.sample.limits import LEFT, RIGHT
 from latentreg.sample.recording import Censoring, Hurdle, Intervals
+from latentreg.sample.selection import Selection
 from latentreg.tables.table import Source
 
 
@@ -27,6 +28,11 @@ class Subject:
         if not model.assumes_error_law:
             raise DataError(
                 f"{model.title} assumes neither normal errors nor constant variance, which is what diagnose() tests."
+            )
+        if isinstance(rule := model.encoder.rule, Selection) and (rule.hides_values or not _is_plain_heckman(model)):
+            raise DataError(
+                "Among the selection and treatment models, diagnose() tests only lr.heckman with an exact outcome. "
+                'Look at residuals(kind="quantile"), which are standard normal if the model is right.'
             )
         testable = model.row_by_row()
         if testable is model:
@@ -49,6 +55,10 @@ class Subject:
     @property
     def rows(self) -> int:
         return int(self.estimate.rows)
+
+
+def _is_plain_heckman(model: Model) -> bool:
+    return model.treatment is None and isinstance(model.encoder.rule.of_outcome, Censoring)
 
 
 def is_censored(model: Model) -> bool:

@@ -138,8 +138,9 @@ class InstrumentedTobit(Location):
                 raise DataError(
                     f"The endogenous regressor {regressor} takes only two values. lr.ivtobit needs a continuous one: "
                     "it takes the first stage's error to be normal and independent of the instruments, which a binary "
-                    "regressor's cannot be, so the estimates would be biased. Use lr.tobit with the instruments in "
-                    "its place for their own effect, or two-stage least squares for an effect on the recorded outcome."
+                    "regressor's cannot be, so the estimates would be biased. Use lr.etregress, which models it "
+                    f'by a probit: keep the formula and the limits, and give selection="{regressor} ~ ..." with the '
+                    "other regressors and the instruments."
                 )
 
     def solve(self, first_pass: FirstPass, free: Array, start: Array | None = None) -> Solution:

@@ -6,15 +6,14 @@ Throughout, t is atanh(rho), which is the parameter that is estimated.
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import pairwise, takewhile
-from typing import NamedTuple
 
 import numpy as np
 
 from latentreg.arrays import Array
 from latentreg.fitting.maxima.peaks import NEGLIGIBLE, Branch
-from latentreg.likelihoods.selection import RHO
-from latentreg.solve.newton import PILOT_ITERATIONS, PILOT_TOLERANCE, Maximum, NoMaximum, Reason, Search
+from latentreg.solve.newton import Maximum, NoMaximum, Reason, Search
 from latentreg.solve.objective import RowObjective
 
 GRID = (0.25, 0.75, 1.3, 2.0, 2.8, 4.0)  # values of t, on either side of 0; the last is rho = 0.9993
@@ -36,33 +35,31 @@ EDGE_TOLERANCE = 1e-7  # enough to compare log-likelihoods to a fraction of NEGL
 Profile = dict[float, Maximum]  # the maximum at each fixed t
 
 
-class Peaks(NamedTuple):
-    ends: list[Maximum | NoMaximum]  # of the climbs from the profile's plausible peaks, on all rows
-    distant: list[Maximum]  # the pilot's maxima that it showed to be far lower
-
-
-def beyond_edge(place: int, theta: Array) -> bool:
-    return bool(abs(theta[place]) > EDGE)
+def beyond_edge(places: list[int], theta: Array) -> bool:
+    return any(abs(theta[place]) > EDGE for place in places)
 
 
 @dataclass(frozen=True)
 class RhoScan:
+    """The profile over one rho."""
+
     objective: RowObjective
     pilot: RowObjective | None
     search: Search
     observations: int
+    rho: str
 
-    @property
+    @cached_property
     def _held(self) -> Array:
-        return self.objective.layout.mask(RHO)
+        return self.objective.layout.mask(self.rho)
 
     @property
-    def _unit(self) -> float:
+    def unit(self) -> float:
         """One unit of log-likelihood in the objective, whose weights need not average 1."""
         return self.search.size / self.observations
 
-    def _t(self, theta: Array) -> float:
-        return float(theta[self.objective.layout[RHO].start])
+    def t(self, theta: Array) -> float:
+        return float(theta[self.objective.layout[self.rho].start])
 
     def _with_rho_held(self, tolerance: float) -> Search:
         return replace(self.search, free=self.search.free & ~self._held, tolerance=tolerance, escaped=None)
@@ -78,20 +75,7 @@ class RhoScan:
 
     # Finding the maxima
 
-    def peaks(self, start: Array) -> Peaks:
-        """Climb, with rho free, from each peak of the profile."""
-        plausible, ruled_out = self._peaks_of_profile(start)
-        ends = [self.search.attempt(self.objective, theta, self.pilot) for theta in plausible or [start]]
-        distant: list[Maximum] = []
-        rough = replace(self.search, tolerance=PILOT_TOLERANCE, iterations=PILOT_ITERATIONS)
-        for theta in ruled_out:
-            found = rough.attempt(self.pilot or self.objective, theta)
-            is_new = all(abs(self._t(found.theta) - self._t(end.theta)) > STRIDE for end in (*ends, *distant))
-            if isinstance(found, Maximum) and is_new:
-                distant.append(found)
-        return Peaks(ends, distant)
-
-    def _peaks_of_profile(self, start: Array) -> tuple[list[Array], list[Array]]:
+    def peaks_of_profile(self, start: Array) -> tuple[list[Array], list[Array]]:
         """The plausible peaks, and those that a subsample ruled out. A larger sample looks only where doubt is left."""
         samples = [self.objective] if self.pilot is None else [self.pilot.thinned(4), self.pilot, self.objective]
         starts: dict[float, Array | None] = dict.fromkeys((*GRID, *(-t for t in GRID)))
@@ -101,7 +85,7 @@ class RhoScan:
             profile = self._profile(sample, starts, start)
             if not profile:
                 continue
-            floor = max(found.value for found in profile.values()) - PLAUSIBLE * self._unit * sample.factor
+            floor = max(found.value for found in profile.values()) - PLAUSIBLE * self.unit * sample.factor
             in_doubt = [t for t in profile if profile[t].value > floor]
             plausible = []
             for t in self._tops(profile):
@@ -140,7 +124,7 @@ class RhoScan:
         ts = sorted(profile)
         values = [-np.inf, *(profile[t].value for t in ts), -np.inf]
         tops = [t for i, t in enumerate(ts) if values[i] <= values[i + 1] >= values[i + 2]]
-        slopes = {t: self._t(profile[t].gradient) for t in ts}
+        slopes = {t: self.t(profile[t].gradient) for t in ts}
         hidden = [a for a, b in pairwise(ts) if slopes[a] > 0 > slopes[b] and a not in tops and b not in tops]
         return tops + hidden
 
@@ -149,31 +133,14 @@ class RhoScan:
         middle = {-GRID[0], GRID[0]}
         if not middle <= profile.keys() or not middle.isdisjoint(self._tops(profile)):
             return False
-        return abs(profile[GRID[0]].value - profile[-GRID[0]].value) < NEGLIGIBLE * self._unit * sample.factor
+        return abs(profile[GRID[0]].value - profile[-GRID[0]].value) < NEGLIGIBLE * self.unit * sample.factor
 
-    # Choosing among them
+    # The edge
 
-    def highest(self, ends: list[Maximum | NoMaximum]) -> Maximum | NoMaximum:
-        """The highest end, where a negligible difference is a tie.
-
-        In small samples the likelihood often rises a little toward the edge, whatever the true rho. So a maximum well
-        inside wins a tie. One near the edge loses a tie with the edge itself: it is only a ripple on the way there.
-        """
-        margin = NEGLIGIBLE * self._unit
-
-        def well_inside(end: Maximum | NoMaximum) -> bool:
-            return isinstance(end, Maximum) and abs(self._t(end.theta)) < NEAR_EDGE
-
-        best = max(ends, key=lambda end: end.value + margin if well_inside(end) else end.value)
-        if isinstance(best, NoMaximum) or well_inside(best):
-            return best
-        edge = self._edge_beside(best)
-        return edge if edge is not None and edge.value > best.value - margin else best
-
-    def _edge_beside(self, top: Maximum) -> NoMaximum | None:
+    def edge_beside(self, top: Maximum) -> NoMaximum | None:
         """The nearer edge, unless the profile falls clearly on the way."""
-        sign, floor = np.sign(self._t(top.theta)), top.value - CLEAR_FALL * self._unit
-        ts = sign * np.arange(abs(self._t(top.theta)) + STRIDE, EDGE, STRIDE)
+        sign, floor = np.sign(self.t(top.theta)), top.value - CLEAR_FALL * self.unit
+        ts = sign * np.arange(abs(self.t(top.theta)) + STRIDE, EDGE, STRIDE)
         walk = self._walk(self.objective, self._with_rho_held(EDGE_TOLERANCE), top.theta, ts)
         way = [top, *takewhile(lambda found: found.value >= floor, walk)]
         if len(way) <= len(ts):
@@ -188,17 +155,17 @@ class RhoScan:
         found: list[Maximum] = []
         sample = self.pilot or self.objective
         height = top.value if self.pilot is None else self.pilot(top.theta, False).value
-        too_deep = max(DEEP * search.size, 2 * PLAUSIBLE * self._unit * sample.factor)
+        too_deep = max(DEEP * search.size, 2 * PLAUSIBLE * self.unit * sample.factor)
         lowest = min(floor, height - too_deep)
         for sign in (1, -1):
-            ts = sorted(side * t for t in FINE_GRID for side in (1, -1) if side * t > sign * self._t(top.theta))
+            ts = sorted(side * t for t in FINE_GRID for side in (1, -1) if side * t > sign * self.t(top.theta))
             walk = self._walk(sample, search, top.theta, [sign * t for t in ts])
             found += takewhile(lambda each: each.value > lowest, walk)
         if self.pilot is not None:  # all rows are asked only about plausible values on another hill
-            plausible = height - PLAUSIBLE * self._unit * sample.factor
+            plausible = height - PLAUSIBLE * self.unit * sample.factor
             others = [each for each in found if each.value > plausible]
-            others = [each for each in others if abs(self._t(each.theta - top.theta)) > STRIDE / 2]
+            others = [each for each in others if abs(self.t(each.theta - top.theta)) > STRIDE / 2]
             ends = [search.attempt(self.objective, each.theta) for each in others]
             found = [end for end in ends if isinstance(end, Maximum)]
-        found.sort(key=lambda each: self._t(each.theta))
-        return [Branch(each, self._held, abs(self._t(each.theta)) == EDGE) for each in found if each.value > floor]
+        found.sort(key=lambda each: self.t(each.theta))
+        return [Branch(each, self._held, abs(self.t(each.theta)) == EDGE) for each in found if each.value > floor]

@@ -1,1 +1,0 @@
-"""Heckman's sample-selection model, with its search over rho."""

@@ -1,0 +1,336 @@
+"""What the models of the selection family share: their likelihood, the search for its maximum, and the test of rho."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any, ClassVar
+
+import numpy as np
+
+from latentreg.arrays import Array, PerRow
+from latentreg.errors import DataError, EstimationError
+from latentreg.families.laws import NORMAL
+from latentreg.fitting.maxima.peaks import NEGLIGIBLE, Branch
+from latentreg.fitting.model import Hypothesis, Model
+from latentreg.fitting.parameterised import Range
+from latentreg.fitting.predictive import RowLimits
+from latentreg.fitting.probit import SELECTION, check_both_sides
+from latentreg.fitting.solution import Separated, Solution
+from latentreg.fitting.wording import BRACKETED, Wording
+from latentreg.formula.design import Design
+from latentreg.likelihoods.derivatives import Predictors
+from latentreg.likelihoods.joint import ONE_REGIME, Joint, Regime, Seen
+from latentreg.likelihoods.location_scale import SCALE
+from latentreg.likelihoods.selection import INDEX, RHO, probit
+from latentreg.models.selection.rho_report import RhoReport
+from latentreg.models.selection.rho_scan import beyond_edge
+from latentreg.models.selection.rho_search import RhoSearch
+from latentreg.models.selection.summaries import Summariser, shared_columns
+from latentreg.sample.batch import Batch
+from latentreg.sample.brackets import Brackets
+from latentreg.sample.first_pass import FirstPass, Summary
+from latentreg.sample.selection import Selection
+from latentreg.solve.blocks import Blocks
+from latentreg.solve.newton import Maximum, NoMaximum, Search, pilot_of
+from latentreg.solve.objective import Objective, Part, RowObjective, Rows
+from latentreg.solve.selected_rows import COLUMNS, UNSEEN, Linear, SelectedRows, SharedColumns
+from latentreg.solve.separation import SIDED, find_separation
+
+SHRUNK = 5.0  # a failed search that lowered log sigma by this much was on its way to 0
+LEAST_RESIDUAL_SHARE = 1e-6  # of the outcome's variation: with less, cross-products have lost too many digits
+ONE_THRESHOLD = 1e-12  # the regressors leave no more than this share of the limits' variation, if those are all one
+LEAST_VARIANCE = 1e-14  # of the outcome's: an exact fit starts from a sigma that is small, but not 0
+SIGMA_VANISHES = "No maximum exists: sigma runs to 0, because the outcome equation fits exactly."
+
+
+@dataclass(frozen=True)
+class SelectionFamily(Model):
+    """A probit decides each row's regime. Within it, the outcome's error is correlated with the probit's."""
+
+    maximum: str = "highest"  # or "nearest" to where other programs start
+
+    default_effect = "latent"
+    regimes: ClassVar[tuple[Regime, ...]] = (ONE_REGIME,)
+    ranges: ClassVar[dict[str, Range]] = {"rho": Range.CORRELATION}
+    kinds = (*Model.kinds, "selected", "mills")
+    usual_start: ClassVar[str] = "the fit with rho = 0"  # where maximum="nearest" climbs from
+    at_edge_advice: ClassVar[str] = "Add a regressor that affects selection alone, or more rows."
+
+    @property
+    def rule(self) -> Selection:
+        assert isinstance(self.encoder.rule, Selection)
+        return self.encoder.rule
+
+    # Parameters
+
+    @property
+    def scalars(self) -> tuple[str, ...]:
+        return (*super().scalars, RHO)
+
+    @property
+    def outcome_equations(self) -> tuple[str, ...]:
+        return tuple(regime.mean for regime in self.regimes)
+
+    def rho(self, predictors: Predictors) -> PerRow:
+        return np.tanh(predictors[RHO])
+
+    def auxiliary(self, scalars: Predictors) -> dict[str, Any]:
+        sigma, rho = super().auxiliary(scalars), self.rho(scalars)
+        if not sigma:  # a scale equation gives each row its own sigma and lambda
+            return {"rho": rho}
+        return sigma | {"rho": rho, "lambda": rho * sigma["sigma"]}
+
+    def hypotheses(self) -> list[Hypothesis]:
+        rhos = [regime.rho for regime in self.regimes]
+        return [Hypothesis("Independence", f"{' = '.join(rhos)} = 0", self.layout.mask(*rhos), likelihood_ratio=True)]
+
+    def facts(self) -> dict[str, str]:
+        rule = self.rule.of_outcome
+        return {"Brackets": rule.description} if isinstance(rule, Brackets) else {}
+
+    def outcome_wording(self, words: Wording) -> Wording:
+        """The model's words, with those for a censored or bracketed outcome."""
+        bracketed = None if self.rule.is_censored else BRACKETED.bracketed
+        return replace(words, exact=BRACKETED.exact, left=BRACKETED.left, right=BRACKETED.right, bracketed=bracketed)
+
+    # The likelihood
+
+    def members(self, rows: Rows) -> list[PerRow]:
+        """For each regime, a mask of its rows."""
+        return [True]
+
+    def _alike(self, rows: Rows) -> Iterator[tuple[Joint, Array]]:
+        """Each form of the likelihood that these rows need, with a mask of those that need it."""
+        recorded = rows.recorded
+        is_open, is_bracketed = recorded.side != 0, recorded.is_bracketed
+        for regime, members in zip(self.regimes, self.members(rows), strict=True):
+            certainty = rows.designs[regime.mean].certainty
+            is_certain = False if certainty is None else certainty != 0
+            masks = {
+                Seen.EXACT: np.logical_not(is_open | is_bracketed),
+                Seen.ONE_END: is_open & np.logical_not(is_certain),
+                Seen.TWO_ENDS: is_bracketed,
+                Seen.NOTHING: is_open & is_certain,
+            }
+            for seen, mask in masks.items():
+                if mask is not False and (own := np.asarray(mask & members)).any():
+                    yield Joint(seen, regime), own
+
+    def _in_regime(self, rows: Rows, regime: Regime) -> Rows:
+        """The rows without the other regime's design."""
+        others = set(self.outcome_equations) - {regime.mean}
+        if not others:
+            return rows
+        return replace(rows, designs={name: design for name, design in rows.designs.items() if name not in others})
+
+    def parts(self, rows: Rows) -> list[Part]:
+        if rows.recorded.passed < 0:
+            return [Part(probit, rows)]
+        return [Part(joint, self._in_regime(rows, joint.regime).where(mask)) for joint, mask in self._alike(rows)]
+
+    # The first pass, and the fast route
+
+    @cached_property
+    def _columns(self) -> SharedColumns | None:
+        """None where the fast route does not serve."""
+        designs = self.encoder.designs
+        if SCALE in designs or self.encoder.separations or self.regimes[0].scale is None:
+            return None
+        outcomes: list[Design] = [designs[name] for name in self.outcome_equations]
+        return shared_columns(designs[INDEX], outcomes, self.encoder.outcome_origin)
+
+    def _search_parts(self, rows: Rows) -> list[Part]:
+        """As `parts`, but in the form of the fast route where it serves."""
+        if self._columns is None:
+            return self.parts(rows)
+        if rows.recorded.passed < 0:
+            return [Part(UNSEEN, Rows(rows.count, {COLUMNS: rows.designs[INDEX]}, rows.recorded, rows.weights))]
+        design = self._columns.merged(rows.designs[INDEX], rows.designs[self.regimes[0].mean], rows.recorded.point)
+        merged = Rows(rows.count, {COLUMNS: design}, rows.recorded, rows.weights)
+        return [
+            Part(Linear(joint.regime), merged.where(mask))
+            if joint.seen is Seen.EXACT
+            else Part(joint, self._in_regime(rows, joint.regime).where(mask))
+            for joint, mask in self._alike(rows)
+        ]
+
+    def first_pass(self, batches: Blocks[Batch]) -> FirstPass:
+        keep = batches.worth_keeping(8 * self.encoder.row_width)
+        return FirstPass(batches, self.summarise, self._search_parts, keep)
+
+    def summarise(self, rows: Rows) -> tuple[Summary, list[Part]]:
+        parts = self._search_parts(rows)
+        return Summariser(self.encoder, self._columns)(rows, parts), parts
+
+    def _objective(self, first_pass: FirstPass, free: Array) -> RowObjective:
+        if self._columns is None:
+            return RowObjective(self.layout, first_pass.parts)
+        exact = {}
+        for regime in self.regimes:
+            fit, own = first_pass.least_squares(regime.mean, free[self.layout[regime.mean]]), first_pass.sums.regimes
+            if fit.residual_squares < LEAST_RESIDUAL_SHARE * fit.total_squares:
+                return RowObjective(self.layout, self.all_parts(first_pass.batches).cached())
+            if COLUMNS in own[regime.mean].products:
+                exact[regime] = own[regime.mean].products[COLUMNS], own[regime.mean].exact_weight
+        return SelectedRows(self.layout, first_pass.parts, columns=self._columns, exact=exact)
+
+    def _selection_only(self, objective: RowObjective) -> RowObjective:
+        """Rows that have the selection's design under its own name."""
+        return RowObjective(self.layout, objective.parts.map(partial(_with_index, self._columns)), objective.factor)
+
+    # The search
+
+    def search(self, free: Array, size: float) -> Search:
+        layout = self.layout
+        unitless = [name for regime in self.regimes for name in (regime.scale, regime.rho) if name in self.scalars]
+        places = [layout[regime.rho].start for regime in self.regimes]
+        return Search(free, size, partial(beyond_edge, places), logarithmic=layout.mask(*map(str, unitless)))
+
+    def solve(self, first_pass: FirstPass, free: Array, start: Array | None = None) -> Solution:
+        self.check_estimable(first_pass, free, first_fit=start is None)
+        objective, search = self._objective(first_pass, free), self.search(free, first_pass.size)
+        if start is not None:
+            found = search.maximise(objective, start)
+            return Solution(found.theta, found.value, found.information, free)
+        pilot = pilot_of(objective, first_pass.rows)
+        selection, of_pilot = self._selection_only(objective), pilot and self._selection_only(pilot)
+        passing = SELECTION.maximise(selection, of_pilot, first_pass, free, np.zeros(len(free)), rough=True).theta
+        start = passing + self.outcome_start(objective, pilot, first_pass, free)
+        over_rho = RhoSearch(objective, pilot, search, first_pass.counts.total, self.regimes)
+        peaks, nearest = over_rho.peaks(start), self.maximum == "nearest"
+        if nearest:
+            chosen = search.attempt(objective, self.start_for_nearest(objective, first_pass, free, start), pilot)
+        else:
+            chosen = over_rho.highest(peaks.ends)
+        places = {regime.rho: self.layout[regime.rho].start for regime in self.regimes}
+        report = RhoReport(nearest, self.usual_start, places, first_pass, [chosen, *peaks.ends], peaks.distant)
+        if isinstance(chosen, NoMaximum):
+            raise self._explain(chosen, start, report)
+        return Solution(chosen.theta, chosen.value, chosen.information, free, self.notes() + report.notes(chosen))
+
+    def check_estimable(self, first_pass: FirstPass, free: Array, first_fit: bool) -> None:
+        self.check_both_sides(first_pass)
+        for regime in self.regimes:
+            sums, columns = first_pass.sums.regimes[regime.mean], free[self.layout[regime.mean]]
+            counts, which = sums.counts, self.rows_of(regime)
+            if counts.total in (counts.left, counts.right):
+                raise EstimationError(
+                    f"All {counts.total:,} {which} are censored at the {'left' if counts.left else 'right'} limit, so "
+                    f"there is nothing to estimate from. Is the limit on the scale of {self.rule.name}?"
+                )
+            if counts.total <= np.count_nonzero(columns):
+                raise EstimationError(
+                    f"There are only {counts.total:,} {which}, which is too few for the {self.label(regime.mean)} "
+                    "equation."
+                )
+            if counts.total == counts.left + counts.right:
+                fit = first_pass.least_squares(regime.mean, columns)
+                if fit.residual_squares <= ONE_THRESHOLD * fit.total_squares:
+                    raise EstimationError(
+                        "Every row records only whether the outcome exceeds one common threshold, so the coefficients "
+                        "cannot be told apart from sigma. For a selected outcome of that kind, use lr.heckprobit."
+                    )
+            elif first_fit and sums.censored_products is not None:
+                gram = first_pass.gram(regime.mean)
+                pinning = gram - sums.censored_products[:-1, :-1]
+                found = find_separation(pinning, gram, columns, first_pass.parts, partial(_one_sided_rows, regime))
+                if found is not None:
+                    raise Separated(regime.mean, found)
+
+    def check_both_sides(self, first_pass: FirstPass) -> None:
+        check_both_sides(first_pass.counts)
+
+    def rows_of(self, regime: Regime) -> str:
+        """What messages call a regime's rows."""
+        return "selected rows"
+
+    def outcome_start(
+        self, objective: RowObjective, pilot: RowObjective | None, first_pass: FirstPass, free: Array
+    ) -> Array:
+        """Least squares in each regime, and zero for all else."""
+        theta = np.zeros(len(free))
+        for regime in self.regimes:
+            place = self.layout[regime.mean]
+            fit, weight = (
+                first_pass.least_squares(regime.mean, free[place]),
+                first_pass.sums.regimes[regime.mean].weight,
+            )
+            theta[place] = fit.coefficients
+            theta[place.start] += self.encoder.outcome_origin
+            variance = max(fit.residual_squares, LEAST_VARIANCE * fit.total_squares) / weight or 1.0
+            theta[self.layout[str(regime.scale)].start] = np.log(variance) / 2
+        return theta
+
+    def start_for_nearest(self, objective: RowObjective, first_pass: FirstPass, free: Array, start: Array) -> Array:
+        independent = free & ~self.layout.mask(*(regime.rho for regime in self.regimes))
+        return self.search(independent, first_pass.size).attempt(objective, start).theta
+
+    def notes(self) -> list[str]:
+        designs = self.encoder.designs
+        if set(designs[INDEX].variables) - set(designs[self.regimes[0].mean].variables):
+            return []
+        return [
+            "No regressor of the selection equation is excluded from the outcome equation, so the model is "
+            "identified only by the normal shape of its errors, and is fragile. Add one that affects selection alone."
+        ]
+
+    def _explain(self, failure: NoMaximum, start: Array, report: RhoReport) -> EstimationError:
+        scales = [self.layout[regime.scale].start for regime in self.regimes if regime.scale is not None]
+        if scales and ((failure.theta < start - SHRUNK)[scales].any() or not np.isfinite(failure.value)):
+            return EstimationError(SIGMA_VANISHES)
+        if report.at_edge(failure):
+            return EstimationError(f"{report.refusal(failure)} {self.at_edge_advice}")
+        return EstimationError(f"No maximum was reached: {failure}. Add a regressor that affects selection alone.")
+
+    def branches(self, objective: Objective, top: Maximum, search: Search, floor: float, rows: int) -> list[Branch]:
+        """For profile intervals: the maxima at fixed values of rho whose log-likelihood is above `floor`."""
+        assert isinstance(objective, RowObjective)
+        branches = RhoSearch(objective, pilot_of(objective, rows), search, rows, self.regimes).branches(top, floor)
+        clearly_higher = top.value + NEGLIGIBLE * search.size / rows
+        if self.maximum == "nearest" and any(branch.top.value > clearly_higher for branch in branches):
+            raise DataError(
+                "A profile interval is measured from the highest maximum, and this fit is at a lesser one. Use "
+                'conf_int(), or fit again without maximum="nearest".'
+            )
+        return branches
+
+    # Predictions of the selection alone
+
+    @property
+    def _of_selection(self) -> tuple[str, ...]:
+        return "selected", "mills", "probability"
+
+    def predict(self, kind: str, predictors: Predictors, limits: RowLimits, at: PerRow = None) -> PerRow:
+        if kind not in self._of_selection:
+            return self.predict_outcome(kind, predictors, limits, at)
+        log_chance, mills = NORMAL.tail(-predictors[INDEX])
+        return mills if kind == "mills" else np.exp(log_chance)
+
+    def predict_outcome(self, kind: str, predictors: Predictors, limits: RowLimits, at: PerRow) -> PerRow:
+        return super().predict(kind, predictors, limits, at)
+
+    def equations_for(self, kind: str) -> tuple[str, ...]:
+        return (INDEX,) if kind in self._of_selection else self.outcome_equations_for(kind)
+
+    def outcome_equations_for(self, kind: str) -> tuple[str, ...]:
+        return super().equations_for(kind)
+
+    def needs_limits(self, kind: str) -> bool:
+        return self.rule.is_censored and kind in ("observed", "truncated")
+
+    def bounds(self, kind: str, limits: RowLimits) -> tuple[PerRow, PerRow]:
+        return (0.0, np.inf) if kind == "mills" else super().bounds(kind, limits)
+
+
+def _with_index(columns: SharedColumns | None, parts: list[Part]) -> list[Part]:
+    found = []
+    for likelihood, rows in parts:
+        if columns is not None and isinstance(likelihood, Linear):
+            rows = Rows(rows.count, {INDEX: columns.of_selection(rows.designs[COLUMNS])}, rows.recorded, rows.weights)
+        found.append(Part(likelihood, rows))
+    return found
+
+
+def _one_sided_rows(regime: Regime, parts: list[Part]) -> SIDED:
+    kind = Joint(Seen.ONE_END, regime)
+    return [(rows.designs[regime.mean], rows.recorded.side) for likelihood, rows in parts if likelihood == kind]

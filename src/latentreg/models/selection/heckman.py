@@ -1,0 +1,119 @@
+"""Heckman's sample-selection model. The outcome may also be censored or bracketed."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from latentreg.arrays import Array, PerRow
+from latentreg.errors import DataError
+from latentreg.families.limited import Distribution
+from latentreg.families.selected import Selected, SelectedBetween
+from latentreg.fitting.model import Model
+from latentreg.fitting.predictive import Regressors, RowLimits
+from latentreg.fitting.specification import Specification
+from latentreg.fitting.wording import Wording
+from latentreg.likelihoods.derivatives import Predictors
+from latentreg.likelihoods.location_scale import MEAN, SCALE
+from latentreg.likelihoods.outcome import Outcome
+from latentreg.likelihoods.selection import INDEX, LAMBDA
+from latentreg.models.selection.family import SelectionFamily
+from latentreg.models.selection.mills_step import mills_step
+from latentreg.models.selection.specification import outcome_rule, selection_equation, which_maximum
+from latentreg.sample.first_pass import FirstPass
+from latentreg.sample.limits import LEFT, RIGHT
+from latentreg.sample.selection import Selection
+from latentreg.solve.objective import Layout, RowObjective
+
+LARGEST_START_RHO = 0.99  # the two-step rho can lie outside [-1, 1], where no search can start
+SELECTED = Wording(
+    "{y} is not seen in {share} of the rows, and those rows may differ from the rest in unmeasured ways. The fit "
+    "models who is seen, so the estimates describe everyone.",
+    exact="selected",
+    left=None,
+    right=None,
+    unselected="not selected",
+    chance="chance of being selected",
+)
+SELECTED_AND_LIMITED = (
+    "{y} is unseen, or is known only to lie in a range, in {share} of the rows. The fit models who is seen, and counts "
+    "a range as a range, so the estimates describe everyone's {y} as it would be without any limit."
+)
+
+
+@dataclass(frozen=True)
+class Heckman(SelectionFamily):
+    title = "Sample-selection (Heckman) regression"
+    outcome_names = ("lower", "upper")
+    usual_start = "the two-step estimates"
+
+    @classmethod
+    def specified(cls, spec: Specification) -> Model:
+        from latentreg.models.selection.two_step import HeckmanTwoStep
+
+        family, (indicator, selection) = spec.normal_family, selection_equation(spec, "works ~ educ + kids")
+        rule = Selection.around(outcome_rule(spec), indicator)
+        encoder = spec.encoder(rule, {INDEX: selection}, unconditional=(INDEX,))
+        if spec.choice("method", "ml", "twostep") == "ml":
+            return cls(encoder, family, which_maximum(spec))
+        for option in ("scale", "maximum"):
+            if option in spec.options:
+                raise DataError(f'{option}= needs method="ml".')
+        return HeckmanTwoStep(encoder, family).checked()
+
+    @property
+    def wording(self) -> Wording:  # type: ignore[override]
+        if not self.rule.hides_values:
+            return SELECTED
+        return replace(self.outcome_wording(SELECTED), story=SELECTED_AND_LIMITED)
+
+    @property
+    def at_edge_advice(self) -> str:  # type: ignore[override]
+        advice = "If selection depends on the outcome itself, use lr.tobit or lr.truncreg"
+        return f"{advice}." if self.rule.hides_values else f'{advice}; otherwise try method="twostep".'
+
+    def start_for_nearest(self, objective: RowObjective, first_pass: FirstPass, free: Array, start: Array) -> Array:
+        """The two-step estimates, as parameters of the likelihood. A censored row counts as exact in them."""
+        # The same layout, with lambda in the place of rho.
+        widths = {name: design.width for name, design in self.encoder.designs.items()}
+        layout = Layout(widths, (*self.scalars[:-1], LAMBDA))
+        parts = self.all_parts(first_pass.batches)
+        second = mills_step(layout, parts, first_pass, free, start * layout.mask(INDEX, MEAN))
+        theta, sigma = second.theta, np.sqrt(second.variance)
+        theta[layout[SCALE].start] = np.log(sigma)
+        theta[layout[LAMBDA]] = np.arctanh(np.clip(second.slope / sigma, -LARGEST_START_RHO, LARGEST_START_RHO))
+        return theta
+
+    # Predictions
+
+    def _selected(self, predictors: Predictors, limits: RowLimits) -> Selected:
+        shared = predictors[MEAN], self.spread(predictors), self.rho(predictors), -predictors[INDEX]
+        return Selected(*shared, limits.get(LEFT), limits.get(RIGHT), self.family.name)
+
+    def distribution(self, predictors: Predictors, limits: RowLimits) -> Selected:
+        return self._selected(predictors, limits)
+
+    def limited(self, kind: str, predictors: Predictors, limits: RowLimits) -> PerRow:
+        """What a selected row records; or what any row does, where an unselected one counts as 0."""
+        selected = self._selected(predictors, limits)
+        return selected.mean() if kind == "truncated" else selected.mean() * selected.probability()
+
+    def outcome_equations_for(self, kind: str) -> tuple[str, ...]:
+        of_outcome = super().outcome_equations_for(kind)
+        return (*of_outcome, INDEX) if kind in ("observed", "truncated") else of_outcome
+
+    def bounds(self, kind: str, limits: RowLimits) -> tuple[PerRow, PerRow]:
+        low, high = super().bounds(kind, limits)
+        return (np.minimum(low, 0), np.maximum(high, 0)) if kind == "observed" else (low, high)
+
+    def deciding_equations(self, kind: str) -> tuple[str, ...]:
+        return (INDEX,) if kind in ("observed", "probability", "selected") else ()
+
+    def sampled(self, predictors: Predictors, recorded: Outcome) -> Selected:
+        return replace(self, family=self.family.on_model_scale)._selected(predictors, {})
+
+    def selection_error(self, predictors: Predictors) -> tuple[PerRow, PerRow]:
+        return self.rho(predictors), -predictors[INDEX]
+
+    def beyond(self, predictors: Predictors, regressors: Regressors, lower: Array, upper: Array) -> Distribution:
+        shared = predictors[MEAN], self.spread(predictors), self.rho(predictors), predictors[INDEX]
+        return SelectedBetween(*shared, lower, upper, self.family.logged)

@@ -1,0 +1,114 @@
+"""A yes-or-no outcome that is seen only in selected rows."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import special
+
+from latentreg.arrays import Array, PerRow
+from latentreg.errors import DataError, EstimationError
+from latentreg.families.bivariate import log_both_below
+from latentreg.families.laws import NORMAL
+from latentreg.families.selected import Selected
+from latentreg.fitting.model import Model
+from latentreg.fitting.predictive import KINDS, RowLimits
+from latentreg.fitting.probit import Probit
+from latentreg.fitting.specification import Specification
+from latentreg.fitting.wording import Wording
+from latentreg.likelihoods.derivatives import Predictors
+from latentreg.likelihoods.joint import Regime
+from latentreg.likelihoods.location_scale import MEAN
+from latentreg.likelihoods.outcome import Outcome
+from latentreg.likelihoods.selection import INDEX, RHO
+from latentreg.models.selection.family import SelectionFamily
+from latentreg.models.selection.specification import selection_equation, which_maximum
+from latentreg.sample.first_pass import FirstPass
+from latentreg.sample.selection import Binary, Selection
+from latentreg.solve.objective import Part, RowObjective, Rows
+
+UNIT_SIGMA = Regime(scale=None)
+CHANCES = ("probability", "truncated", "observed")  # of a 1: for anybody, given selection, and together with it
+
+
+@dataclass(frozen=True)
+class HeckProbit(SelectionFamily):
+    title = "Probit with sample selection"
+    regimes = (UNIT_SIGMA,)
+    kinds = (*KINDS, "selected", "mills")
+    default_effect = "probability"
+    has_rows_at_limit = False
+    wording = Wording(
+        "{y} is a yes or a no, and is seen only in the selected rows, which may differ from the rest in unmeasured "
+        "ways. The fit models who is seen, so the estimates describe everyone.",
+        exact=None,
+        left="no",
+        right="yes",
+        unselected="not selected",
+        chance="chance of a yes",
+        unlike_least_squares="These coefficients describe a probit's index",
+    )
+
+    @classmethod
+    def specified(cls, spec: Specification) -> Model:
+        indicator, selection = selection_equation(spec, "approved ~ income + branch")
+        rule = Selection.around(Binary(spec.outcomes), indicator)
+        return cls(spec.encoder(rule, {INDEX: selection}, unconditional=(INDEX,)), spec.family, which_maximum(spec))
+
+    @property
+    def scalars(self) -> tuple[str, ...]:
+        return (RHO,)
+
+    def check_estimable(self, first_pass: FirstPass, free: Array, first_fit: bool) -> None:
+        self.check_both_sides(first_pass)
+        if not (first_pass.counts.left and first_pass.counts.right):
+            raise EstimationError(
+                f"{self.rule.name} is the same in every selected row, so there is nothing to estimate from."
+            )
+
+    def outcome_start(
+        self, objective: RowObjective, pilot: RowObjective | None, first_pass: FirstPass, free: Array
+    ) -> Array:
+        """The probit on the selected rows, which also shows any term that predicts the outcome perfectly."""
+        outcome = Probit(MEAN, _outcome_rows)
+        return outcome.maximise(objective, pilot, first_pass, free, np.zeros(len(free)), rough=True).theta
+
+    # Predictions
+
+    @property
+    def _of_selection(self) -> tuple[str, ...]:
+        return "selected", "mills"
+
+    def spread(self, predictors: Predictors) -> PerRow:
+        return 1.0
+
+    def error_variance(self, sigma: float, scalars: Predictors) -> float:
+        return 1.0
+
+    def limited(self, kind: str, predictors: Predictors, limits: RowLimits) -> PerRow:
+        if kind == "probability":
+            return special.ndtr(predictors[MEAN])
+        with np.errstate(all="ignore"):
+            both = log_both_below(predictors[INDEX], predictors[MEAN], self.rho(predictors))
+        return np.exp(both if kind == "observed" else both - NORMAL.log_tail(-predictors[INDEX]))
+
+    def outcome_equations_for(self, kind: str) -> tuple[str, ...]:
+        return (MEAN, INDEX) if kind in ("observed", "truncated") else (MEAN,)
+
+    def bounds(self, kind: str, limits: RowLimits) -> tuple[PerRow, PerRow]:
+        return (0.0, 1.0) if kind in CHANCES else super().bounds(kind, limits)
+
+    def deciding_equations(self, kind: str) -> tuple[str, ...]:
+        return (INDEX,) if kind in ("observed", "selected") else ()
+
+    def certain_equations(self, kind: str) -> tuple[str, ...]:
+        return (MEAN,) if kind in CHANCES else ()
+
+    def distribution(self, predictors: Predictors, limits: RowLimits) -> Selected:
+        raise DataError('A yes-or-no outcome has only a chance. Use predict(kind="probability").')
+
+    def sampled(self, predictors: Predictors, recorded: Outcome) -> Selected:
+        return Selected(predictors[MEAN], 1.0, self.rho(predictors), -predictors[INDEX])
+
+
+def _outcome_rows(parts: list[Part]) -> list[tuple[Rows, PerRow]]:
+    return [(rows, 1.0 * rows.recorded.side) for _, rows in parts if MEAN in rows.designs]

@@ -1,0 +1,107 @@
+"""The selection family's first pass: counts and cross-products, for each regime apart."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from latentreg.arrays import Array, DenseOrSparse, PerRow
+from latentreg.formula.design import Design
+from latentreg.likelihoods.joint import Joint, Seen
+from latentreg.likelihoods.location_scale import MEAN
+from latentreg.likelihoods.selection import INDEX
+from latentreg.sample.encoder import Encoder
+from latentreg.sample.first_pass import Summary
+from latentreg.solve.blocks import add
+from latentreg.solve.matrix import Matrix
+from latentreg.solve.objective import Part, Rows
+from latentreg.solve.selected_rows import COLUMNS, Linear, SharedColumns
+
+MOST_COLUMNS = 300  # of the two equations together; the fast route's own algebra is dense
+
+
+def shared_columns(selection: Design, outcomes: list[Design], outcome_origin: float) -> SharedColumns | None:
+    """Which of the outcome's columns the selection has too. None if the fast route cannot serve these designs."""
+    outcome = outcomes[0]
+    if selection.width + outcome.width > MOST_COLUMNS or any(each.basis is not None for each in outcomes):
+        return None
+    starts = {product.factors: product.start for product in selection.products} if selection.basis is None else {}
+    own_origin, other_origin = (
+        np.zeros(each.width) if each.origin is None else each.origin for each in (outcome, selection)
+    )
+    has_same_origins = own_origin[:, None] == other_origin
+    places, next_place = list[int](), selection.width
+    for factors, start, width, _ in outcome.products:
+        there = starts.get(factors)
+        if (
+            there is None
+            or not all(_is_same_factor(name, selection, outcome) for name, _ in factors)
+            or not all(has_same_origins[start + at, there + at] for at in range(width))
+        ):
+            there, next_place = next_place, next_place + width
+        places += range(there, there + width)
+    return SharedColumns(selection.width, np.array(places), outcome_origin)
+
+
+def _is_same_factor(name: str, one: Design, other: Design) -> bool:
+    """The two may have learned their levels, or a transform's state, from different rows."""
+    if one.expressions[name].learns:
+        return False
+    return name not in one.categories or one.categories[name].levels == other.categories[name].levels
+
+
+@dataclass(frozen=True)
+class Summariser:
+    """Sums over some rows, from the parts into which they were split."""
+
+    encoder: Encoder
+    columns: SharedColumns | None
+
+    def __call__(self, rows: Rows, parts: list[Part]) -> Summary:
+        summary = self._counted(rows)
+        for likelihood, some in parts:
+            regime = likelihood.regime if isinstance(likelihood, Linear | Joint) else None
+            products = (
+                self._merged_products(some) if isinstance(likelihood, Linear) else self._products(some, likelihood)
+            )
+            if regime is not None:
+                own = self._counted(some)
+                if COLUMNS in products:
+                    own.products[COLUMNS], products[regime.mean] = products.pop(COLUMNS), products.pop(MEAN)
+                elif isinstance(likelihood, Joint) and likelihood.seen is Seen.ONE_END:
+                    own.censored_products = products[regime.mean]
+                summary.regimes = add(summary.regimes, {regime.mean: own})
+            summary.products = add(summary.products, products)
+        if MEAN in rows.designs and not self.encoder.designs[MEAN].has_intercept:
+            summary.column_totals = rows.designs[MEAN].total(
+                np.ones(rows.count) if rows.weights is None else rows.weights
+            )
+        return summary
+
+    def _counted(self, rows: Rows) -> Summary:
+        return Summary.counting(rows, self.encoder.sampling.frequency, self.encoder.rule.logged)
+
+    def _products(self, rows: Rows, likelihood: object) -> dict[str, Array]:
+        mean, products = likelihood.regime.mean if isinstance(likelihood, Joint) else None, {}
+        for name, design in rows.designs.items():
+            target = (rows.recorded.point, self.encoder.outcome_origin) if name == mean else (0.0, 0.0)
+            products[name] = design_products(design, *target, rows.weights)
+        return products
+
+    def _merged_products(self, rows: Rows) -> dict[str, Array]:
+        """Both equations' cross-products are parts of the merged columns'."""
+        assert self.columns is not None
+        design, width = rows.designs[COLUMNS], self.columns.selection_width
+        gram, of_selection = design.cross(design, rows.weights), np.zeros((width + 1, width + 1))
+        of_selection[:-1, :-1] = gram[:width, :width]
+        if rows.recorded.passed < 0:
+            return {INDEX: of_selection}
+        kept = np.append(self.columns.places, -1)
+        return {INDEX: of_selection, MEAN: gram[kept][:, kept], COLUMNS: gram}
+
+
+def design_products(design: Matrix, target: PerRow, origin: float, weights: Array | None) -> DenseOrSparse:
+    """The cross-products of a design and a target. Rows whose record is certain say nothing of that equation."""
+    if design.certainty is not None:
+        weights = (design.certainty == 0) * (1.0 if weights is None else weights)
+    augmented = design.with_column(target, origin)
+    return augmented.cross(augmented, weights)
