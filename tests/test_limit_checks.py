@@ -95,7 +95,7 @@ WITHOUT_TOP_CODES = {
 @pytest.mark.parametrize("model", WITHOUT_TOP_CODES)
 def test_a_two_equation_model_refuses_a_top_code_that_it_was_not_told_of(model):
     data = world().assign(y=lambda d: np.exp(d.wage).clip(upper=8))
-    advice = "pass right=8" if model == "hurdle" else "cannot allow"
+    advice = "pass right=2.079" if model == "heckman" else "pass right=8"
     with pytest.raises(lr.DataError, match=f"{(data.y == 8).sum()} rows pile up.*{advice}.*right=inf"):
         WITHOUT_TOP_CODES[model](data)
     with quietly():
@@ -108,8 +108,8 @@ def test_a_selection_model_checks_only_the_selected_rows():
     assert_same_fit(lr.heckman("wage ~ x", data.fillna({"wage": -999}), selection="works ~ x + z"), fit)
     with pytest.raises(lr.DataError, match="holds -999"):
         lr.heckman("wage ~ x", data.fillna({"wage": -999}), selection="~ x + z")
-    with pytest.raises(lr.DataError, match="takes no limit"):
-        lr.heckman("wage ~ x", data, selection="~ x + z", right=3)
+    with pytest.raises(lr.DataError, match='needs method="ml"'):
+        lr.heckman("wage ~ x", data, selection="~ x + z", right=3, method="twostep")
 
 
 def test_frequency_weights_count_towards_a_pile():

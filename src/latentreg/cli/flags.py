@@ -63,7 +63,11 @@ _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
     "report": ("Write a self-contained HTML report.", _PATH),
     "save": ("Write the model as JSON, for predict.", _PATH),
     "model": ("The model to fit. Default tobit.", {"metavar": "NAME"}),
-    "kind": ("latent, observed, truncated, probability, median, quantile or exceed.", {"metavar": "NAME"}),
+    "kind": (
+        "latent, observed, truncated, probability, median, quantile or exceed. Selection models add selected and "
+        "mills, and treatment models outcome0 and outcome1.",
+        {"metavar": "NAME"},
+    ),
     "q": ("Level, for --kind quantile.", {"type": float}),
     "value": ("Value, for --kind exceed.", {"type": float}),
     "interval": ("Add standard errors, and confidence intervals for the prediction itself.", {"is_flag": True}),

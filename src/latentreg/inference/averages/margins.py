@@ -57,6 +57,11 @@ class Averaging:
     weights: Any = None
     is_whole_sample: bool = True  # false for a plot's few rows, whose own sampling error is beside the point
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is over the fitted rows as they are."""
+        return all(given is None for given in (self.data, self.at, self.by, self.weights))
+
 
 class Average(NamedTuple):
     labels: dict[str, Any]  # the group, and the values at which variables were fixed

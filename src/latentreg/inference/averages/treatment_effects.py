@@ -15,6 +15,7 @@ from latentreg.inference.averages.group_effects import GroupEffects
 from latentreg.inference.averages.margins import UNDETERMINED, Averaging, Job, inference_on
 from latentreg.inference.averages.variables import Variables
 from latentreg.inference.fitted import Fitted
+from latentreg.inference.parameters import inference
 from latentreg.inference.prediction import Target
 from latentreg.tables.numeric import cell, flags
 from latentreg.tables.table import Table
@@ -38,6 +39,11 @@ def treatment_effects(fitted: Fitted, over: Averaging, level: float, quietly: bo
     """On the outcome without any limit, in the units of the formula's left side."""
     if (treatment := fitted.model.treatment) is None:
         raise DataError(f"{fitted.model.title} has no treatment. See lr.etregress and lr.switching, or use margins().")
+    if (saved := fitted.estimate.treatment_effects) is not None and over.is_plain:
+        estimates, errors = np.array(list(saved.values())).T
+        return pd.DataFrame(
+            {"effect": list(saved)} | inference(estimates, errors, level, fitted.estimate.covariance.df)
+        )
     contrast, averages, names = Variables({}, [Effect(treatment.column, treatment.levels)]), [], []
     for name, (kind, treated) in EFFECTS.items():
         job = Job.of(fitted, kind, over)
@@ -52,3 +58,14 @@ def treatment_effects(fitted: Fitted, over: Averaging, level: float, quietly: bo
         warn(f"An effect of {treatment.column} {UNDETERMINED}")
     labels = [{"effect": name} | average.labels for name, average in zip(names, averages, strict=True)]
     return pd.DataFrame(labels).assign(**inference_on(fitted, averages, level)[0])
+
+
+def own_treatment_effects(fitted: Fitted, level: float = 0.95) -> pd.DataFrame | None:
+    """Those over the fitted rows, for a summary. None if the model has no treatment."""
+    return None if fitted.model.treatment is None else treatment_effects(fitted, Averaging(), level, quietly=True)
+
+
+def saved_treatment_effects(fitted: Fitted) -> dict[str, list[float]] | None:
+    """Each one's estimate and standard error, which a model without its rows could not compute."""
+    table = own_treatment_effects(fitted)
+    return None if table is None else table.set_index("effect")[["estimate", "std_error"]].T.to_dict("list")

@@ -21,6 +21,7 @@ from latentreg.formula.design import Design
 from latentreg.likelihoods.derivatives import Predictors
 from latentreg.likelihoods.joint import ONE_REGIME, Joint, Regime, Seen
 from latentreg.likelihoods.location_scale import SCALE
+from latentreg.likelihoods.outcome import Outcome
 from latentreg.likelihoods.selection import INDEX, RHO, probit
 from latentreg.models.selection.rho_report import RhoReport
 from latentreg.models.selection.rho_scan import beyond_edge
@@ -127,6 +128,9 @@ class SelectionFamily(Model):
         if rows.recorded.passed < 0:
             return [Part(probit, rows)]
         return [Part(joint, self._in_regime(rows, joint.regime).where(mask)) for joint, mask in self._alike(rows)]
+
+    def forecast_predictors(self, predictors: Predictors, recorded: Outcome) -> Predictors:
+        return predictors
 
     # The first pass, and the fast route
 

@@ -27,9 +27,11 @@ from latentreg.models.selection.family import SelectionFamily
 from latentreg.models.selection.specification import outcome_rule, selection_equation, which_maximum
 from latentreg.sample.encoder import CERTAIN
 from latentreg.sample.first_pass import Counts, FirstPass
+from latentreg.sample.limits import LEFT, RIGHT
 from latentreg.sample.selection import Treatment
 from latentreg.solve.objective import Part, Rows
 
+CHOICE = "choice"  # among the predictors that `given_row` returns: 1 or -1
 SIDES = {IF_TREATED: 1.0, IF_UNTREATED: -1.0}
 # Each potential outcome's treatment, and the kind of prediction that it is once that has been set
 POTENTIAL = {
@@ -118,6 +120,16 @@ class ChosenTreatment(SelectionFamily):
 
     def certain_equations(self, kind: str) -> tuple[str, ...]:
         return (INDEX,)
+
+    def given_row(self, predictors: Predictors, regressors: Regressors) -> Predictors:
+        """A row's choice says something of its error, if its chance of that choice is known."""
+        return {**predictors, CHOICE: regressors[INDEX]} if INDEX in predictors else predictors
+
+    def distribution(self, predictors: Predictors, limits: RowLimits) -> Any:
+        if CHOICE not in predictors:
+            return super().distribution(predictors, limits)
+        mu, sigma, rho, index = self._chosen(self.own(predictors, predictors[CHOICE] > 0), predictors[CHOICE])
+        return Selected(mu, sigma, rho, -index, limits.get(LEFT), limits.get(RIGHT), self.family.name)
 
     def sampled(self, predictors: Predictors, recorded: Outcome) -> Selected:
         sign = recorded.regressors[INDEX]
