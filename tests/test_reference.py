@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from support import DATA, real
+from support import DATA, quietly, real
 
 import latentreg as lr
 
@@ -19,7 +19,8 @@ def agrees(got, want):
 
 @pytest.mark.parametrize("case", CASES, ids=[case["name"] for case in CASES])
 def test_case(case):
-    fit = getattr(lr, case["function"])(case["formula"], real(case["data"]), **case["options"])
+    with quietly():
+        fit = getattr(lr, case["function"])(case["formula"], real(case["data"]), **case["options"])
     assert fit.nobs == case["nobs"]
     if "loglik" in case:
         assert fit.loglik == pytest.approx(case["loglik"], abs=1e-4)

@@ -226,7 +226,7 @@ def heckprobit(
     --------
     >>> import numpy as np
     >>> import latentreg as lr
-    >>> x, z, u, e = np.random.default_rng(0).normal(size=(4, 5000))
+    >>> x, z, u, e = np.random.default_rng(0).normal(size=(4, 20_000))
     >>> data = {"x": x, "z": z, "approved": x + z + u > 0, "defaults": -x + 0.6 * u + 0.8 * e > 0}
     >>> fit = lr.heckprobit("defaults ~ x", data, selection="approved ~ x + z")
     >>> round(float(fit.params["x"]), 1)

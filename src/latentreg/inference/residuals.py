@@ -10,6 +10,7 @@ from scipy import special
 from latentreg.arrays import TINY, Array, PerRow
 from latentreg.errors import DataError, check_choice
 from latentreg.fitting.model import Model
+from latentreg.inference.absorbed import for_checks
 from latentreg.inference.draws import Uniforms
 from latentreg.inference.fitted import Fitted
 from latentreg.inference.prediction import spread_over
@@ -115,6 +116,7 @@ def _rows_with_outcomes(fitted: Fitted, data: Any) -> tuple[Any, Encoder]:
 
 def residuals(fitted: Fitted, kind: str, data: Any, seed: Any) -> Any:
     check_choice("kind", kind, ("generalised", "quantile"))
+    fitted = for_checks(fitted) if kind == "quantile" else fitted
     source, encoder = _rows_with_outcomes(fitted, data)
     function = _Residuals(fitted.model, encoder, fitted.estimate.theta, (kind,), Uniforms.seeded(seed).for_fit(fitted))
     source = source.numbered(encoder.columns) if kind == "quantile" else source
