@@ -85,3 +85,9 @@ def test_a_plain_fit_imports_no_library_that_it_does_not_need():
     imported = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stderr.split()
     assert "scipy.special" in imported
     assert not {"scipy.optimize", "scipy.stats", "matplotlib", "sklearn", "dask"} & set(imported)
+
+
+def test_cross_products_bring_the_subsample_close_enough_for_two_passes(evaluated):
+    data = base(400_000).assign(lower=lambda rows: np.floor(4 * rows.latent) / 4)
+    lr.intreg("lower + upper ~ x", data.assign(upper=data.lower + 0.25))
+    assert sum(evaluated) < 2.5 * len(data)

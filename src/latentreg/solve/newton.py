@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from itertools import pairwise
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from scipy import sparse
@@ -49,10 +49,13 @@ STIFFNESS = 1e6  # curvature added across a constraint: enough to outweigh a sad
 # Large data
 PILOT_ROWS = 12_000  # enough to come within about 1% of the maximum
 PILOT_ROWS_PER_PARAMETER = 300
+PILOT_SHARE = 0.02  # at least: a pilot's search then costs about a third of a pass, and often saves a whole one
 PILOT_TOLERANCE = 1e-4  # about the pilot's own sampling error
 PILOT_ITERATIONS = 30  # a pilot that needs more is in trouble, and no guide
 NEARBY = 1e-4  # within this decrement of its own point, a Hessian is right to about 1%
 GOOD_SHRINKAGE = 1e-3  # an old Hessian is worth keeping while each step shrinks the decrement by this
+CLOSE_ENOUGH = 1e-10  # from a Hessian this close to the maximum, the pilot can extrapolate to seven digits there
+PILOT_SHRINKAGE = 1e-2  # the pilot's own Hessian serves until then, if each step shrinks the decrement by this
 MOST_HESSIANS = 4  # a search that has needed so many is not routine, and stops economising
 
 
@@ -95,12 +98,19 @@ class _HessianThrift:
     tolerance: float
     staleness: float = 1.0  # the squared distance, in units of the decrement, to where the Hessian was computed
     previous: float = 1.0  # the last step's decrement
+    is_piloted: bool = False  # the pilot's Hessian has served well at every step so far
 
     def keeps_hessian(self, decrement: float, fresh: bool, concave: bool, fresh_decrements: list[float]) -> bool:
         """Whether the next point can do with the Hessian at hand. Call once for each step."""
         if not self.active:
             return False
         self.active = len(fresh_decrements) < MOST_HESSIANS
+        # A subsample's Hessian has a squared error of a few times its maximum's own decrement.
+        expected = 5 * decrement if self.previous == 1 else 1.5 * decrement / self.previous
+        self.is_piloted &= concave and not fresh and expected < PILOT_SHRINKAGE
+        if self.is_piloted:
+            self.previous = decrement or 1.0
+            return decrement * expected > CLOSE_ENOUGH
         if fresh:
             self.staleness = shrinkage = decrement
         else:  # expect the next step to do a little worse than the last
@@ -129,6 +139,8 @@ class Search:
     logarithmic: Array | None = None  # a mask of parameters without units, such as log sigma
     # Columns c, where each c' theta has no units, and one at least moves along any plateau that the model can have.
     watched: Array | None = None
+    # Improves a subsample's maximum, in the free parameters, with what else is known of all rows.
+    sharpen: Callable[[Any, Maximum, Array], Maximum] | None = None
 
     def maximise(self, objective: Objective, theta: Array, rough_information: DenseOrSparse = None) -> Maximum:
         """Climb from `theta`.
@@ -151,13 +163,20 @@ class Search:
         if pilot is not None:
             try:
                 rough = replace(self, tolerance=PILOT_TOLERANCE, iterations=PILOT_ITERATIONS).maximise(pilot, theta)
-                return self.maximise(objective, rough.theta, rough.information)
+                if self.sharpen is not None and self.constraint is None:
+                    rough = self.sharpen(pilot, rough, self.free)
+                with np.errstate(all="ignore"):
+                    return self._climb(objective, rough.theta, rough.information, pilot)
             except NoMaximum:
                 pass  # a subsample can miss a rare level, or mislead; only the full data may declare a failure
         return self.maximise(objective, theta)
 
-    def _climb(self, objective: Objective, theta: Array, rough_information: DenseOrSparse) -> Maximum:
-        thrift = _HessianThrift(rough_information is not None, self.tolerance)
+    def _climb(
+        self, objective: Objective, theta: Array, rough_information: DenseOrSparse, pilot: Objective | None = None
+    ) -> Maximum:
+        thrift = _HessianThrift(
+            rough_information is not None, self.tolerance, is_piloted=pilot is not None and not self._is_rough
+        )
         at = objective(theta, not thrift.active)
         if not math.isfinite(at.value):
             raise NoMaximum(Reason.ZERO_AT_START, theta)
@@ -173,10 +192,16 @@ class Search:
             decrement = abs(gain) / self.size
             if fresh:
                 decrements.append(decrement)
-                if self._settled(decrements, theta, at.value):
+                is_close = thrift.is_piloted and decrement < min(CLOSE_ENOUGH, PILOT_SHRINKAGE * thrift.previous)
+                if is_close or self._settled(decrements, theta, at.value):
                     self._check_peak(solver, concave, step, theta, at.value)
                     self._check_no_plateau(objective, solver, theta, at.value)
-                    return Maximum(theta + step, at.value + gain / 2, at.information, at.gradient)
+                    information = at.information
+                    if is_close and pilot is not None and decrement > self.tolerance:
+                        information = (
+                            information + pilot(theta + step, True).information - pilot(theta, True).information
+                        )
+                    return Maximum(theta + step, at.value + gain / 2, information, at.gradient)
             wants_hessian = not thrift.keeps_hessian(decrement, fresh, concave, decrements)
             theta, at = self._line_search(objective, theta, at, step, gain, wants_hessian)
             if self.escaped is not None and self.escaped(theta):
@@ -300,6 +325,6 @@ def _stiffened(information: DenseOrSparse, normal: Array) -> DenseOrSparse:
 
 
 def pilot_of(objective: RowObjective, rows: float, wanted: int = PILOT_ROWS) -> RowObjective | None:
-    """A subsample's objective, with at least 1% of the rows. None if it would need over a quarter, and save little."""
-    every = int(rows / max(wanted, PILOT_ROWS_PER_PARAMETER * objective.layout.size, rows / 100))
+    """A subsample's objective. None if it would need over a quarter of the rows, and so save little."""
+    every = int(rows / max(wanted, PILOT_ROWS_PER_PARAMETER * objective.layout.size, rows * PILOT_SHARE))
     return objective.thinned(every) if every >= 4 else None
