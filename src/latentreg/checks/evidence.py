@@ -14,6 +14,7 @@ from latentreg.sample.first_pass import Counts
 from latentreg.sample.limits import LEFT, RIGHT
 from latentreg.sample.piles import Ties
 from latentreg.sample.recording import BELOW_THRESHOLD, MISSING, TRUNCATED, Censoring, Record, Rule, Tail
+from latentreg.sample.sampling import Sampling
 from latentreg.tables.numeric import flags, marked_numbers, numbers
 from latentreg.tables.table import Source, Table, concatenated
 
@@ -56,7 +57,8 @@ def _sample(encoder: Encoder, chooses: bool, step: int, table: Table) -> Table:
         table = table.take(rows)
     if not chooses:
         return table
-    sampling = replace(encoder.sampling, clusters=(), strata=None, group=None)  # a row without an outcome needs no id
+    own = encoder.sampling
+    sampling = Sampling(own.weights, own.frequency, subset=own.subset)  # a row without an outcome needs no id
     every_row = replace(encoder, rule=_EveryRow(encoder.rule.outcomes), sampling=sampling, unconditional=None)
     pieces = every_row.choose(table.take(slice(0, len(table)))).pieces
     return pieces[0].table if pieces else table.take(slice(0, 0))
