@@ -27,7 +27,8 @@ _SHARED = {
         "str",
         'What to predict: the mean of the outcome without limits ("latent"), as recorded ("observed") or inside the '
         'limits ("truncated"); the chance of being inside them ("probability"); or, of the outcome without limits, '
-        'the "median", the "quantile" at level `q`, or the chance to "exceed" `value`.',
+        'the "median", the "quantile" at level `q`, or the chance to "exceed" `value`. Selection and treatment '
+        'models have more kinds, such as "mills" and "outcome1", which their guide lists.',
     ),
     "left": ("number, column name, expression or array, optional", "Replaces the fitted lower limit. -inf removes it."),
     "level": ("float", "The confidence level of intervals, between 0 and 1."),
@@ -60,6 +61,11 @@ _SHARED = {
         "str or list of str, optional",
         'Any of "mean", "sd", "median", a percentile such as "p90", "var_log", "gini", and a top share such as "top1". '
         "By default, the usual ones that the outcome defines.",
+    ),
+    "unseen": (
+        '"error" or "nan"',
+        "What a row gets if it has a level that the fit never saw, a value beyond a spline's range, or one at which a "
+        'term is not finite. "nan" spares the other rows.',
     ),
     "upper": (
         "number, column name, expression or array, optional",

@@ -1,18 +1,22 @@
 """The part of a fit that predicts, and averages effects."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import pandas as pd
 
 from latentreg.docstrings import documented
+from latentreg.errors import check_choice
 from latentreg.fit.estimates import Estimates, Names
 from latentreg.inference import (
     new_values,
     prediction,
     residuals,
+    serving,
 )
 from latentreg.inference.averages import margins
 from latentreg.inference.averages.margins import Averaging
+from latentreg.inference.averages.treatment_effects import treatment_effects
 from latentreg.inference.prediction import Target
 from latentreg.tables.groups import names_of
 
@@ -26,17 +30,20 @@ class Predictions(Estimates):
         *,
         left: Any = None,
         right: Any = None,
-        q: float | None = None,
-        value: float | None = None,
+        q: float | Sequence[float] | None = None,
+        value: float | Sequence[float] | None = None,
+        unseen: str = "error",
     ) -> Any:
-        """Predict one value for each row.
+        """Predict one value for each row. `data` may also be one record, as a dict, or a list of them.
 
         Returns
         -------
-        Series
-            Under the rows' own index, with NaN where an input is missing.
+        Series or DataFrame
+            Under the rows' own index, with NaN where an input is missing. A list as `q` or `value` gives a DataFrame,
+            whose columns bear those numbers.
         """
-        return prediction.predict(self._fitted, data, Target.of(self._fitted.model, kind, q, value), left, right, None)
+        wanted = serving.targets_of(self._fitted.model, kind, q, value)
+        return serving.predict(self._fitted, data, wanted, left, right, None, unseen)
 
     def predict_interval(
         self,
@@ -49,6 +56,7 @@ class Predictions(Estimates):
         right: Any = None,
         q: float | None = None,
         value: float | None = None,
+        unseen: str = "error",
     ) -> Any:
         """Predict for each row, with a confidence interval for that mean or chance, or an interval for a new value.
 
@@ -60,8 +68,9 @@ class Predictions(Estimates):
         """
         target = Target.of(self._fitted.model, kind, q, value)
         if new_value:
+            check_choice("unseen", unseen, ["error"])
             return new_values.prediction_intervals(self._fitted, data, target, left, right, level)
-        return prediction.predict(self._fitted, data, target, left, right, level)
+        return serving.predict(self._fitted, data, target, left, right, level, unseen)
 
     def distribution(self, data: Any = None, *, left: Any = None, right: Any = None) -> Any:
         """The rows' predictive distribution.
@@ -129,6 +138,19 @@ class Predictions(Estimates):
         """
         target = Target.of(self._fitted.model, kind or self._fitted.default_kind_with(left, right), q, value)
         return margins.average_predictions(self._fitted, target, Averaging(data, at, by, left, right, weights), level)
+
+    def treatment_effects(
+        self, *, at: Any = None, by: Names = None, data: Any = None, weights: Any = None, level: float = 0.95
+    ) -> pd.DataFrame:
+        """A chosen treatment's average effect on the outcome without limits, after `etregress` or `switching`.
+
+        Returns
+        -------
+        DataFrame
+            The `effect` "average", "on the treated" and "on the untreated", for each value of `at` and `by`, with
+            `estimate`, `std_error`, `statistic`, `p_value`, `conf_low` and `conf_high`.
+        """
+        return treatment_effects(self._fitted, Averaging(data, at, by, weights=weights), level)
 
     def decompose(
         self,

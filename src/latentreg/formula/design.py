@@ -191,11 +191,17 @@ class Design:
                 )
         return value
 
-    def unusable(self, table: Table) -> Array:
-        """A mask of the rows on which `values` would fail: new categories, and values that are not finite."""
+    def unusable(self, table: Table, extend: bool = True) -> Array:
+        """A mask of the rows on which `values` would fail: new categories, and values that are not finite.
+
+        Without `extend`, so are the values beyond a spline's range.
+        """
         mask = np.zeros(len(table), dtype=bool)
-        for name in self.expressions:
-            value = self.evaluate(name, table, extend=True)
+        for name, expression in self.expressions.items():
+            if extend or expression.is_name:
+                value = self.evaluate(name, table, extend=True)
+            else:
+                value = expression.evaluate_where_defined(table)
             if name in self.categories and not isinstance(value, dict):
                 mask |= self.categories[name].lookup(value) < 0
             elif not isinstance(value, Labels):

@@ -9,7 +9,7 @@ import datetime
 import importlib
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from types import CodeType, ModuleType
 from typing import Any
 
@@ -30,6 +30,7 @@ from latentreg.tables.table import Table
 Value = Column | dict[str, Array]  # a spline or polynomial has several named columns
 # Entries of an expression's state, beside the numbered ones of its calls.
 _DATES, _CODES = "dates", "codes"
+_SPLINES = ("bs", "cc", "cr", "cs")
 _SUMMARY_TYPES = (float, int, np.generic, np.ndarray)
 _DATE_TYPES = (datetime.date, datetime.timedelta, pd.Period)
 
@@ -45,6 +46,18 @@ def _coding(contrasts: Any = None, *, levels: Any = None) -> tuple[Any, Any]:
 def _extended_spline(*args: Any, **options: Any) -> Any:
     """`bs` without its range check, for the tiny steps of a numerical derivative."""
     return FUNCTIONS["bs"](*args, **{"extrapolation": "extend", **options})
+
+
+def _missing_outside(name: str, values: Any, *args: Any, **options: Any) -> Any:
+    """A spline that is NaN beyond its range, where it would otherwise fail."""
+    if options.get("extrapolation", "raise" if name == "bs" else "extend") != "raise":
+        return FUNCTIONS[name](values, *args, **options)
+    state = options["_state"]
+    is_inside = (values >= state["lower_bound"]) & (values <= state["upper_bound"])
+    basis = FUNCTIONS[name](np.where(is_inside, values, state["lower_bound"]), *args, **options)
+    for column in basis:
+        basis[column] = np.where(is_inside, basis[column], np.nan)
+    return basis
 
 
 @dataclass(frozen=True)
@@ -177,6 +190,12 @@ class Expression:
         if self.is_column:
             return days(table, self.variables[0]) if _DATES in self.state else table[self.variables[0]]
         return self._evaluate(table, False, {"bs": _extended_spline} if extend else {})
+
+    def evaluate_where_defined(self, table: Table) -> Value:
+        """With NaN beyond the range of a spline."""
+        if self.is_column:
+            return self.evaluate(table)
+        return self._evaluate(table, False, {name: partial(_missing_outside, name) for name in _SPLINES})
 
     def learn(self, table: Table) -> tuple["Expression", Value]:
         """The expression with its state fixed by these rows, and its value on some of them."""

@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from latentreg.errors import DataError
 from latentreg.tables.columns import Column, Labels, from_values
+from latentreg.tables.records import from_records, is_record
 from latentreg.tables.snapshots import snapshot
 from latentreg.tables.table import EVERY_COLUMN, Source, Store, Table, store_by_position, store_of_frame, text_name
 
@@ -104,7 +105,9 @@ def table_source(data: Any, wanted: Collection[str]) -> Source:
     if isinstance(data, pd.DataFrame):
         return snapshot(data, wanted)
     if isinstance(data, Mapping):
-        return _from_mapping(data)
+        return from_records([data]) if is_record(data, wanted) else _from_mapping(data)
+    if isinstance(data, list | tuple):
+        return from_records(data)
     if isinstance(data, np.ndarray) and data.dtype.names:
         return _from_mapping({name: data[name] for name in data.dtype.names})
     libraries = {kind.__module__.split(".")[0] for kind in type(data).__mro__}
@@ -122,7 +125,7 @@ def table_source(data: Any, wanted: Collection[str]) -> Source:
     advice = " Call .collect() on it first." if hasattr(data, "collect") else ""
     raise DataError(
         "data must be a pandas, Polars or Dask table, any table with the Arrow stream interface, a dict of arrays, "
-        f"or a file's path, not {type(data).__name__}.{advice}"
+        f"one record or a list of them, or a file's path, not {type(data).__name__}.{advice}"
     )
 
 

@@ -234,12 +234,17 @@ class Table(Source):
     def per_row(
         self, function: PerRowFunction, columns: Collection[str], outputs: Mapping[str, type], cut: bool = True
     ) -> pd.DataFrame:
+        return pd.DataFrame(self.arrays_per_row(function, columns, outputs, cut), index=self.index, copy=False)
+
+    def arrays_per_row(
+        self, function: PerRowFunction, columns: Collection[str], outputs: Mapping[str, type], cut: bool = True
+    ) -> dict[str, Array]:
         results: dict[str, Array] = {name: np.empty(len(self), dtype) for name, dtype in outputs.items()}
         slices = self.blocks(columns).items
         LocalBlocks[slice](slices if cut else [slice(0, len(self))], len(self)).sum(
             partial(self._fill, function, results)
         )
-        return pd.DataFrame(results, index=self.index, copy=False)
+        return results
 
     def _fill(self, function: PerRowFunction, results: dict[str, Array], rows: slice) -> None:
         for name, values in function(self.take(rows)).items():
