@@ -12,8 +12,7 @@ from sklearn.utils.estimator_checks import check_estimator
 from support import quietly, world
 
 import latentreg as lr
-import latentreg.sklearn
-from latentreg.sklearn import TobitRegressor, TruncatedRegressor, log_likelihood_scorer
+from latentreg.sklearn import TobitRegressor, TruncatedRegressor, boosted, linear, log_likelihood_scorer, scorer
 
 DATA = world()
 X = DATA[["x", "z", "w"]]
@@ -25,6 +24,7 @@ X = DATA[["x", "z", "w"]]
         TobitRegressor(),
         TobitRegressor(left=0, alpha=0.1),
         TobitRegressor(right=1e6),
+        TobitRegressor(left=0, alpha=1, l1_ratio=0.5),
         TruncatedRegressor(),
         TruncatedRegressor(left=-1e3, alpha=0.1),
     ],
@@ -174,6 +174,7 @@ def test_routing_brings_weights_and_limits_through_a_pipeline_to_the_likelihood_
     assert (np.abs(found["test_plain"] - found["test_score"]) > 1e-3).all()
 
 
-def test_the_docstrings_examples_run():
-    failed, attempted = doctest.testmod(latentreg.sklearn)
-    assert attempted > 15 and not failed
+@pytest.mark.parametrize("module", [linear, boosted, scorer])
+def test_the_docstrings_examples_run(module):
+    failed, attempted = doctest.testmod(module)
+    assert attempted > 5 and not failed

@@ -25,6 +25,12 @@ def as_dense(matrix: DenseOrSparse) -> Array:
     return np.asarray(matrix if is_dense(matrix) else matrix.toarray())
 
 
+def weighted_gram(columns: DenseOrSparse, weights: Array) -> Array:
+    """X'WX as a dense matrix, for X as (columns, rows)."""
+    weighted = columns * weights if is_dense(columns) else columns @ sparse.diags_array(weights)
+    return as_dense(weighted @ columns.T)
+
+
 def submatrix(matrix: DenseOrSparse, keep: Array) -> DenseOrSparse:
     """The rows and columns where the mask `keep` is true."""
     if np.count_nonzero(keep) == len(keep):

@@ -1,0 +1,354 @@
+"""What the estimators share: predictions and scores, from each row's location and sigma."""
+
+from abc import abstractmethod
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar
+
+import numpy as np
+from sklearn.base import BaseEstimator, RegressorMixin
+from sklearn.metrics import r2_score
+from sklearn.utils.validation import check_consistent_length, check_is_fitted
+
+from latentreg.arrays import Array, PerRow
+from latentreg.errors import DataError, check_choice, warn
+from latentreg.families.exponential_moments import has_exponential_moment
+from latentreg.families.family import Family
+from latentreg.families.law import LAWS
+from latentreg.families.limited import Censored, Distribution
+from latentreg.fitting.predictive import KINDS
+from latentreg.likelihoods.location_scale import MEAN, SCALE
+from latentreg.sample.limits import LEFT, RIGHT, Limits
+from latentreg.sklearn.target import FLAG_NAMES, Recorded, Target, outcome_array, weight_array
+from latentreg.tables.sources import attach_arrays
+from latentreg.tables.table import Table
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+LEAST_SIGMA = 1e-150  # stands in for the sigma of an exact fit; its square is still a number
+PER_ROW = ("left", "right", *FLAG_NAMES)
+ROUTING = "In a search, a pipeline or cross-validation, first call sklearn.set_config(enable_metadata_routing=True)."
+
+# Parts of docstrings
+SHARED_PARAMETERS = """dist : str, default "normal"
+        The errors' law: "normal", "logistic" or "t"; or, for a positive outcome, "lognormal", "loglogistic", "logt",
+        "weibull" or "gamma". The outcome, its limits and the predictions stay in their own units.
+    df : float, optional
+        The degrees of freedom of "t" and "logt". By default they are estimated.
+    kind : {"latent", "observed", "truncated", "probability", "median"}, default "latent"
+        What `predict` returns: the mean without limits, the mean of what gets recorded, the mean between the
+        limits, the chance of lying between them, or the median without limits.
+    score_by : {"r2", "log_likelihood"}, default "r2"
+        What `score` returns. Neither depends on `kind`."""
+SHARED_ATTRIBUTES = """df_ : float or None
+        The degrees of freedom of "t" and "logt".
+    per_row_limits_ : list of str
+        The sides, "left" and "right", whose limits `fit` was given by row.
+    flags_ : list of str
+        The flags, "left_censored" and "right_censored", that `fit` was given.
+    n_features_in_ : int
+        The number of columns of `X`.
+    feature_names_in_ : ndarray of shape (n_features,)
+        Their names, if they had any."""
+FEATURES = """X : array-like or sparse matrix of shape (n_samples, n_features)
+            The features."""
+LIMITS = """left, right : float or array-like of shape (n_samples,), optional
+            Limits in place of the estimator's own. NaN means that a row has none. If `fit` was given them, so must
+            be whatever depends on them."""
+ROWS = f"""{FEATURES}
+        y : array-like of shape (n_samples,) or (n_samples, 2)
+            The recorded outcome. A value at or beyond a limit is censored there, or left out of a truncated model.
+            Two columns, or pandas intervals, are the ends of brackets: equal ends are an exact value, and a missing
+            or infinite end is open.
+        sample_weight : array-like of shape (n_samples,), optional
+            Each row's weight in the log-likelihood.
+        {LIMITS}
+        left_censored, right_censored : array-like of shape (n_samples,), optional
+            True where the row is censored on that side: at its limit or, without one, at its recorded value."""
+
+
+def with_rows(method: Method) -> Method:
+    """Fill in the parts of a method's docstring that many share."""
+    method.__doc__ = (method.__doc__ or "").format(features=FEATURES, limits=LIMITS, rows=ROWS)
+    return method
+
+
+class Latent(NamedTuple):
+    """The rows' latent outcome or, if that is positive, its logarithm."""
+
+    location: Array
+    sigma: PerRow
+
+
+class LimitedRegressor(RegressorMixin, BaseEstimator):  # type: ignore[misc]
+    """A subclass supplies `_features`, `_fit` and `_latent`."""
+
+    # Under metadata routing, per-row limits and flags have only one meaning, so nobody need ask for them.
+    __metadata_request__fit: ClassVar = dict.fromkeys(PER_ROW, True)
+    __metadata_request__predict: ClassVar = {"left": True, "right": True}
+    __metadata_request__score: ClassVar = dict.fromkeys(PER_ROW, True)
+
+    _is_truncated: ClassVar[bool] = False
+
+    left: float | None
+    right: float | None
+    dist: str
+    df: float | None
+    kind: str
+    score_by: str
+    df_: float | None
+
+    @abstractmethod
+    def _features(self, X: Any, reset: bool) -> Any:
+        """The checked matrix. With `reset`, the estimator learns its columns."""
+
+    @abstractmethod
+    def _fit(self, X: Any, target: Target) -> list[str]:
+        """Set the fitted attributes, and return notes for the user."""
+
+    @abstractmethod
+    def _latent(self, X: Any) -> Latent: ...
+
+    def _levels_holding(self, shares: Array) -> Array:
+        """The levels of the fitted law below which these shares of outcomes lie."""
+        return shares
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        tags.target_tags.positive_only = self.dist in [law.logged_name for law in LAWS.values()]
+        return tags
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "sigma_")
+
+    @with_rows
+    def fit(
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        left: Any = None,
+        right: Any = None,
+        left_censored: Any = None,
+        right_censored: Any = None,
+    ) -> Self:
+        """Fit the model.
+
+        Parameters
+        ----------
+        {rows}
+
+        Returns
+        -------
+        self
+            The fitted estimator.
+        """
+        check_choice("kind", self.kind, (*KINDS, "median"))
+        check_choice("score_by", self.score_by, ("r2", "log_likelihood"))
+        given = by_name(left, right, left_censored, right_censored)
+        X = self._features(X, reset=True)
+        notes = self._fit(X, self._target(X, y, sample_weight, given, Family.named(self.dist, self.df)))
+        self.per_row_limits_ = [name for name in given if name not in FLAG_NAMES]
+        self.flags_ = [name for name in given if name in FLAG_NAMES]
+        for note in notes:
+            warn(note)
+        return self
+
+    def _target(self, X: Any, y: Any, sample_weight: Any, given: dict[str, Any], family: Family) -> Target:
+        y = outcome_array(y)
+        check_consistent_length(X, y)
+        censoring = by_name(self.left, self.right) | given
+        return Target(y, weight_array(sample_weight, len(y)), censoring, family, self._is_truncated)
+
+    @property
+    def _family(self) -> Family:
+        return Family.named(self.dist, self.df_)
+
+    def _latent_of(self, X: Any) -> Latent:
+        check_is_fitted(self)
+        location, sigma = self._latent(self._features(X, reset=False))
+        return Latent(location, np.maximum(sigma, LEAST_SIGMA))
+
+    def _require(self, names: list[str], what: str, given: dict[str, Any]) -> None:
+        for name in names:
+            if name not in given:
+                raise DataError(f"This estimator was fitted with {what}, so pass {name}= here too. {ROUTING}")
+
+    def _censored(self, latent: Latent, given: dict[str, Any]) -> Censored:
+        self._require(self.per_row_limits_, "per-row limits", given)
+        chosen = by_name(self.left, self.right) | given
+        for side in (flag.removesuffix("_censored") for flag in self.flags_):
+            if side not in chosen:
+                raise DataError(
+                    f"Flags show where the censored rows' {side} limits lie, but not the other rows'. Pass {side}=, "
+                    'or use kind="latent".'
+                )
+        source, named = attach_arrays(Table.of({}, len(latent.location)), chosen)
+        limits = Limits.of(named.get("left"), named.get("right")).values(source.schema)
+        return Censored(*latent, limits.get(LEFT), limits.get(RIGHT), self._family)
+
+    def _recorded(self, censored: Censored) -> Distribution:
+        return censored.inside() if self._is_truncated else censored
+
+    def _mean(self, distribution: Distribution, latent: Latent) -> Array:
+        means, family = np.asarray(distribution.mean()), self._family
+        if family.logged and np.isposinf(means).any():
+            self._refuse_mean_unless(has_exponential_moment(family.law_at(latent.sigma), latent.sigma))
+        return means
+
+    def _refuse_mean_unless(self, exists: bool) -> None:
+        if not exists:
+            raise DataError(
+                f'The fitted {self.dist} distribution has so heavy a tail that it has no mean. Use kind="median" or '
+                'predict_quantile, and score_by="log_likelihood".'
+            )
+
+    @with_rows
+    def predict(self, X: Any, left: Any = None, right: Any = None) -> Array:
+        """Predict what `kind` names.
+
+        Parameters
+        ----------
+        {features}
+        {limits}
+
+        Returns
+        -------
+        ndarray of shape (n_samples,)
+            The predictions.
+        """
+        if self.kind == "median":
+            return self.predict_quantile(X, 0.5)
+        latent, family = self._latent_of(X), self._family
+        if self.kind == "latent":
+            if family.logged or not family.is_symmetric:
+                return self._mean(Censored(*latent, dist=family), latent)
+            self._refuse_mean_unless(family.law.has_moment(1))
+            return latent.location
+        censored = self._censored(latent, by_name(left, right))
+        if self.kind == "probability":
+            return np.asarray(censored.probability())
+        return self._mean(self._recorded(censored) if self.kind == "observed" else censored.inside(), latent)
+
+    @with_rows
+    def predict_quantile(self, X: Any, q: Any) -> Array:
+        """Predict quantiles of the latent outcome, which has no limits.
+
+        Parameters
+        ----------
+        {features}
+        q : float or list of float
+            The levels, between 0 and 1.
+
+        Returns
+        -------
+        ndarray of shape (n_samples,) or (n_samples, n_levels)
+            With a column for each level, if `q` is a list.
+        """
+        levels = np.asarray(q)
+        if levels.dtype.kind not in "fiu" or levels.ndim > 1 or not ((levels > 0) & (levels < 1)).all():
+            raise DataError(f"q must be a number between 0 and 1, or a list of them, not {q!r}.")
+        law, levels = Censored(*self._latent_of(X), dist=self._family), self._levels_holding(levels)
+        return np.asarray(law.ppf(levels[:, None]).T if levels.ndim else law.ppf(levels))
+
+    @with_rows
+    def predict_distribution(self, X: Any, left: Any = None, right: Any = None) -> Distribution:
+        """The distribution of what gets recorded. With infinite limits, it is the latent outcome's.
+
+        Parameters
+        ----------
+        {features}
+        {limits}
+
+        Returns
+        -------
+        Censored or Truncated
+            With one element for each row. Its `sigma` is the errors' scale.
+        """
+        return self._recorded(self._censored(self._latent_of(X), by_name(left, right)))
+
+    def _scored(self, X: Any, y: Any, sample_weight: Any, given: dict[str, Any]) -> tuple[Latent, Recorded]:
+        latent = self._latent_of(X)
+        self._require(self.per_row_limits_, "per-row limits", given)
+        self._require(self.flags_, "flags", given)
+        target = self._target(latent.location, y, sample_weight, given, self._family)
+        if (recorded := target.recorded()) is None:
+            raise DataError("No row lies between the limits, so the model has nothing to score.")
+        return latent, recorded
+
+    def _mean_log_likelihood(
+        self, X: Any, y: Any, sample_weight: Any, given: dict[str, Any], log_jacobian: PerRow = 0.0
+    ) -> float:
+        """`log_jacobian` is that of any transform that y has been through."""
+        latent, recorded = self._scored(X, y, sample_weight, given)
+        likelihood = recorded.likelihood
+        location, sigma, log_jacobian = (each[recorded.places] for each in np.broadcast_arrays(*latent, log_jacobian))
+        with np.errstate(all="ignore"):
+            values = likelihood({MEAN: location, SCALE: np.log(sigma)}, hessian=False).value
+        if self._family.logged:  # d log(y) / dy = 1 / y
+            log_jacobian = log_jacobian - likelihood.rows.recorded.point
+        return float(np.average(values + np.where(recorded.is_exact, log_jacobian, 0), weights=likelihood.weights))
+
+    @with_rows
+    def log_likelihood(
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        left: Any = None,
+        right: Any = None,
+        left_censored: Any = None,
+        right_censored: Any = None,
+    ) -> float:
+        """The mean log-likelihood of the rows that the model would use.
+
+        Parameters
+        ----------
+        {rows}
+
+        Returns
+        -------
+        float
+            The weighted mean over rows, without any penalty. Higher is better.
+        """
+        return self._mean_log_likelihood(X, y, sample_weight, by_name(left, right, left_censored, right_censored))
+
+    @with_rows
+    def score(
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        left: Any = None,
+        right: Any = None,
+        left_censored: Any = None,
+        right_censored: Any = None,
+    ) -> float:
+        """Score the fit in a way that the true model does best, whatever `kind` is.
+
+        The R^2 compares the recorded outcome with the mean of what gets recorded. Against latent predictions, it
+        would favour the flattened slopes of least squares. Flags and brackets define no such mean, so with them the
+        score is the log-likelihood.
+
+        Parameters
+        ----------
+        {rows}
+
+        Returns
+        -------
+        float
+            That R^2, or `log_likelihood` with `score_by="log_likelihood"`. Higher is better.
+        """
+        given, y = by_name(left, right, left_censored, right_censored), outcome_array(y)
+        if self.score_by == "log_likelihood" or y.ndim == 2 or given.keys() & FLAG_NAMES:
+            return self.log_likelihood(X, y, sample_weight, **given)
+        latent, recorded = self._scored(X, y, sample_weight, given)
+        means = self._mean(self._recorded(self._censored(latent, given)), latent)[recorded.places]
+        points = recorded.likelihood.rows.recorded.point
+        observed = np.exp(points) if self._family.logged else points
+        return float(r2_score(observed, means, sample_weight=recorded.likelihood.weights))
+
+
+def by_name(*values: Any) -> dict[str, Any]:
+    """The limits and then the flags, by name, without those that are None."""
+    return {name: value for name, value in zip(PER_ROW, values, strict=False) if value is not None}

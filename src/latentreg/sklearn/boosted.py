@@ -1,0 +1,272 @@
+"""Gradient-boosted trees for a censored or bracketed outcome."""
+
+from collections.abc import Mapping
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+from sklearn.utils import check_random_state
+from sklearn.utils.validation import check_array, check_is_fitted, validate_data
+
+from latentreg.arrays import Array, DenseOrSparse
+from latentreg.errors import DataError, require
+from latentreg.families.family import Family
+from latentreg.families.limited import Censored
+from latentreg.likelihoods.derivatives import Predictors
+from latentreg.likelihoods.location_scale import DF, MEAN, SCALE
+from latentreg.likelihoods.outcome import taken
+from latentreg.sklearn.base import SHARED_ATTRIBUTES, SHARED_PARAMETERS, Latent, LimitedRegressor, with_rows
+from latentreg.sklearn.features import Coding, is_table
+from latentreg.sklearn.levels import MOST_ROWS, Levels
+from latentreg.sklearn.target import Target
+from latentreg.sklearn.trees import Grower, Grown, Sizes, Trees, calibration
+from latentreg.solve.blocks import thread_count
+from latentreg.solve.linalg import is_dense
+from latentreg.solve.row_likelihood import RowLikelihood
+
+FOLDS = 5
+# On more rows than this, one booster does as well as several, and a tenth of the rows is enough to judge it.
+MANY_ROWS, FOLDS_OF_MANY = 100_000, 10
+PREDICTED_BY_ONE_THREAD = 2_000  # rows; starting threads would take longer
+MEAN_SIZES, SCALE_SIZES = Sizes(4, 32), Sizes(3, 12)
+SCALE_LEAF_ROWS = 50  # a variance needs more rows than a mean
+FIXED = {"objective": "none", "metric": "none", "force_col_wise": True, "deterministic": True, "verbosity": -1}
+DEFAULTS = {"lambda_l2": 1.0, "feature_fraction_bynode": 0.7, "min_data_per_group": 20}
+
+
+class BoostedTobitRegressor(LimitedRegressor):
+    __doc__ = f"""Gradient-boosted trees for an outcome that is censored at its limits, or bracketed.
+
+    It needs the `boost` extra. Five LightGBM boosters are each blind to a fifth of the rows, and their mean is the
+    prediction. The blind predictions settle sigma, and when to stop. Above 100,000 rows there is one booster, which
+    is blind to a tenth. Where the blind errors plainly do not follow `dist`, `predict_quantile` follows them instead.
+    Features may be missing and, in a pandas or Polars table, be categories, text or dates.
+
+    Parameters
+    ----------
+    left, right : float, optional
+        The limits. For limits that differ by row, pass arrays to `fit`, `predict` and `score` instead.
+    {SHARED_PARAMETERS}
+    varying_sigma : bool, default False
+        Whether further trees learn how sigma varies with the features.
+    learning_rate : float, default 0.2
+        The share of each tree's step that is taken.
+    num_leaves : int, optional
+        The most leaves in a tree. By default trees start with 4, and double up to 32 when they gain slowly.
+    min_child_samples : int, default 20
+        About the fewest rows in a leaf. Censored rows count for less than exact ones.
+    max_iter : int, default 2000
+        The most trees in a booster.
+    lightgbm_params : dict, optional
+        Further parameters for the trees of the mean, under LightGBM's main names, such as `monotone_constraints`.
+    random_state : int or RandomState, optional
+        Makes the folds and the trees repeatable.
+
+    Attributes
+    ----------
+    sigma_ : float
+        The estimate of the errors' scale. With `varying_sigma`, it is the root mean square over the fitted rows.
+    forecast_sigma_ : float
+        The scale of the blind predictions' errors, which include the trees' own. Quantiles, chances, means and scores
+        use this one.
+    n_iter_ : int
+        The number of trees in each booster of the mean.
+    feature_importances_ : ndarray of shape (n_features,)
+        Each feature's share of the gain from the splits of the mean.
+    {SHARED_ATTRIBUTES}
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from latentreg.sklearn import BoostedTobitRegressor
+    >>> random = np.random.default_rng(0)
+    >>> X = random.uniform(-2, 2, size=(2000, 1))
+    >>> y = np.minimum(X[:, 0] ** 2 + random.normal(size=2000), 2)
+    >>> model = BoostedTobitRegressor(right=2, random_state=0).fit(X, y)
+    >>> round(model.sigma_, 1)
+    1.0
+    >>> model.predict([[1.0], [1.75]]).round()
+    array([1., 3.])
+    """
+
+    def __init__(
+        self,
+        left: float | None = None,
+        right: float | None = None,
+        *,
+        dist: str = "normal",
+        df: float | None = None,
+        kind: str = "latent",
+        score_by: str = "r2",
+        varying_sigma: bool = False,
+        learning_rate: float = 0.2,
+        num_leaves: int | None = None,
+        min_child_samples: int = 20,
+        max_iter: int = 2000,
+        lightgbm_params: Mapping[str, Any] | None = None,
+        random_state: Any = None,
+    ) -> None:
+        self.left, self.right, self.dist, self.df, self.kind, self.score_by = left, right, dist, df, kind, score_by
+        self.varying_sigma, self.learning_rate, self.num_leaves = varying_sigma, learning_rate, num_leaves
+        self.min_child_samples, self.max_iter = min_child_samples, max_iter
+        self.lightgbm_params, self.random_state = lightgbm_params, random_state
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        return tags
+
+    def _features(self, X: Any, reset: bool) -> DenseOrSparse:
+        checks = {
+            "accept_sparse": "csr",
+            "dtype": [np.float64, np.float32],
+            "ensure_all_finite": "allow-nan",
+            "ensure_min_samples": 2 if reset else 1,
+        }
+        if reset:
+            self._coding = Coding.of(X) if is_table(X) else Coding({}, frozenset())
+        if is_table(X):
+            validate_data(self, X, reset=reset, skip_check_array=True)
+            return check_array(self._coding.matrix(X), input_name="X", **checks)
+        if self._coding.categories or self._coding.dates:
+            raise DataError("This estimator was fitted on a table with categories or dates, so X must be one too.")
+        return validate_data(self, X, reset=reset, **checks)
+
+    def _check_parameters(self) -> None:
+        counts = {"min_child_samples": (self.min_child_samples, 1), "max_iter": (self.max_iter, 1)}
+        if self.num_leaves is not None:
+            counts["num_leaves"] = (self.num_leaves, 2)
+        for name, (count, least) in counts.items():
+            if not isinstance(count, Integral) or int(count) < least:
+                raise DataError(f"{name} must be a whole number, {least} or more, not {count!r}.")
+        if not isinstance(self.learning_rate, Real) or not 0 < self.learning_rate <= 1:
+            raise DataError(f"learning_rate must be above 0 and at most 1, not {self.learning_rate!r}.")
+        for name in set(self.lightgbm_params or ()).intersection(("objective", "metric", "boosting", "num_iterations")):
+            raise DataError(f"lightgbm_params cannot set {name!r}, because the estimator does the boosting itself.")
+
+    def _fit(self, X: DenseOrSparse, target: Target) -> list[str]:
+        require("lightgbm", "boost")
+        self._check_parameters()
+        recorded, notes = target.checked()
+        likelihood = recorded.likelihood
+        centre, spread = recorded.centre_and_spread()
+        constants = _constants(likelihood, target.family, centre, spread)
+        grower = self._grower(X if len(likelihood) == X.shape[0] else X[recorded.places], likelihood, spread)
+        if grower is None:
+            mean, scale = Grown(Trees(), constants, constants[MEAN], {}), None
+            notes.append(
+                "The rows are too few, or the features too uniform, for any split. The prediction is a constant."
+            )
+        else:
+            mean, scale = self._grow(grower, constants)
+        last = scale or mean
+        self._centre, self._mean_trees = constants[MEAN], mean.trees
+        self._log_sigma = constants[SCALE] + last.shifts.get(SCALE, 0.0)
+        self._scale_trees = Trees() if scale is None else scale.trees
+        self.n_iter_ = max(mean.trees.rounds, 1)
+        self.df_ = float(np.exp(last.blind[DF])) if DF in last.blind else target.family.shape
+        variances = np.broadcast_to(np.exp(2 * last.blind[SCALE]), len(likelihood))
+        self.forecast_sigma_ = float(np.sqrt(np.average(variances, weights=likelihood.weights)))
+        # Blind residuals are too large by the trees' own error, and seen ones too small by what the trees absorbed.
+        # For a linear fit with k terms, their geometric mean is the usual estimate, with n - k for n.
+        shrinkage = calibration(likelihood, last.blind | {MEAN: mean.seen}, {SCALE: 0.0}, spread).shifts[SCALE]
+        self.sigma_ = self.forecast_sigma_ * float(np.exp(shrinkage / 2))
+        self._levels = Levels() if grower is None else self._levels_of(likelihood, last.blind, grower.blind_rows)
+        if not (mean.is_finished and last.is_finished):
+            notes.append(f"The trees were still improving after max_iter={self.max_iter} rounds. Try a larger one.")
+        return notes if target.is_limited else notes + target.notes_on_piles("the trees take every value as exact")
+
+    def _levels_of(self, likelihood: RowLikelihood, blind: Predictors, folds: list[Array]) -> Levels:
+        rows = np.concatenate(folds)[:MOST_ROWS]
+        forecasts = Censored(blind[MEAN][rows], np.exp(taken(blind[SCALE], rows)), dist=self._family.on_model_scale)
+        return Levels.of(forecasts, *likelihood.rows.recorded.take(rows).ends, likelihood.weights[rows])
+
+    def _levels_holding(self, shares: Array) -> Array:
+        return self._levels.holding(shares)
+
+    def _grow(self, grower: Grower, constants: dict[str, float]) -> tuple[Grown, Grown | None]:
+        """The trees of the mean, and any of log sigma."""
+        sizes = Sizes(self.num_leaves, self.num_leaves) if self.num_leaves else MEAN_SIZES
+
+        def grow_mean(others: Predictors) -> Grown:
+            return grower.grow(MEAN, {**others, MEAN: constants[MEAN]}, sizes, **self.lightgbm_params or {})
+
+        def grow_scale(mean: Grown) -> Grown:
+            start = {**constants, MEAN: mean.blind[MEAN]}
+            return grower.grow(SCALE, start, SCALE_SIZES, min_data_in_leaf=SCALE_LEAF_ROWS)
+
+        mean = grow_mean(constants)
+        if not self.varying_sigma or not (scale := grow_scale(mean)).trees.rounds:
+            return mean, None
+        mean = grow_mean(scale.blind)  # under censoring a wrong sigma biases the mean, so both are grown again
+        return mean, grow_scale(mean)
+
+    def _grower(self, X: DenseOrSparse, likelihood: RowLikelihood, spread: float) -> Grower | None:
+        """None if no tree could have a split."""
+        rows, random = len(likelihood), check_random_state(self.random_state)
+        if rows < max(2 * self.min_child_samples, FOLDS):
+            return None
+        boosters, folds = (1, FOLDS_OF_MANY) if rows > MANY_ROWS else (FOLDS, FOLDS)
+        parameters = (
+            FIXED
+            | DEFAULTS
+            | {
+                "learning_rate": self.learning_rate,
+                "min_data_in_leaf": self.min_child_samples,
+                "num_threads": thread_count() if boosters == 1 else 1,
+            }
+        )
+        dataset = require("lightgbm", "boost").Dataset(
+            _for_lightgbm(X),
+            np.zeros(rows),
+            categorical_feature=sorted(self._coding.categories),
+            params=parameters | dict(self.lightgbm_params or {}),
+        )
+        dataset.construct()
+        if not any(dataset.feature_num_bin(at) > 1 for at in range(X.shape[1])):
+            return None
+        order, seed = random.permutation(rows), random.randint(2**30)
+        blind_rows = [order[fold::folds] for fold in range(boosters)]
+        return Grower(likelihood, dataset, blind_rows, parameters, int(self.max_iter), spread, seed)
+
+    def _latent(self, X: DenseOrSparse) -> Latent:
+        X, threads = _for_lightgbm(X), 1 if X.shape[0] <= PREDICTED_BY_ONE_THREAD else thread_count()
+        location = self._centre + self._mean_trees.predict(X, threads)
+        return Latent(location, np.exp(self._log_sigma + self._scale_trees.predict(X, threads)))
+
+    @with_rows
+    def predict_sigma(self, X: Any) -> Array:
+        """Predict the scale of each row's error, as the quantiles use it.
+
+        Parameters
+        ----------
+        {features}
+
+        Returns
+        -------
+        ndarray of shape (n_samples,)
+            Without `varying_sigma`, this is `forecast_sigma_` in every row.
+        """
+        return np.asarray(self._latent_of(X).sigma)
+
+    @property
+    def feature_importances_(self) -> Array:
+        check_is_fitted(self)
+        gains = sum(
+            (each.feature_importance("gain") for each in self._mean_trees.boosters), np.zeros(self.n_features_in_)
+        )
+        return np.asarray(gains / (gains.sum() or 1.0))
+
+
+def _for_lightgbm(X: DenseOrSparse) -> DenseOrSparse:
+    """It takes SciPy's sparse matrices, and warns of its sparse arrays."""
+    return X if is_dense(X) else sparse.csr_matrix(X)
+
+
+def _constants(likelihood: RowLikelihood, family: Family, centre: float, spread: float) -> dict[str, float]:
+    """The likeliest predictors without any feature."""
+    start = {MEAN: centre, SCALE: float(np.log(spread))}
+    if family.estimates_shape and family.kind.shape is not None:
+        start[DF] = float(np.log(family.kind.shape.start))
+    return calibration(likelihood, start, dict.fromkeys(start, 0.0), spread).applied_to(start)

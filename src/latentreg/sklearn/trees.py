@@ -1,0 +1,217 @@
+"""Boosting one predictor of a row likelihood with LightGBM, judged by rows that the trees did not see.
+
+The rows are dealt into folds. Each booster is blind to one fold, and the prediction is the boosters' mean. They grow
+in step, and every few rounds their blind predictions settle sigma, and whether to go on.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import optimize
+
+from latentreg.arrays import Array, DenseOrSparse, PerRow
+from latentreg.errors import EstimationError, require
+from latentreg.fitting.location import LARGEST_DF
+from latentreg.likelihoods.derivatives import Predictors
+from latentreg.likelihoods.location_scale import DF, MEAN, SCALE
+from latentreg.likelihoods.outcome import taken
+from latentreg.solve.blocks import in_parallel
+from latentreg.solve.row_likelihood import RowLikelihood
+
+ROUNDS_BETWEEN_CHECKS = 10
+ROUNDS_PER_EXPANSION = 5  # a likelihood costs more than a tree, so its second-order expansion serves for a few
+ROUNDS_PER_SIZE = 70  # trees of one size that still gain after so many rounds are too small
+PATIENCE = 2  # checks in a row without a gain
+LEAST_GAIN = 2.0  # in the blind rows' summed log-likelihood: less may be luck
+THREADED_ROWS = 5_000  # with fewer, threads only wait for the interpreter
+LONGEST_STEP = 3.0  # of a leaf, in units of sigma or of log sigma, where the likelihood is nearly straight
+LEAST_SCALE_CURVATURE = 1.0  # of a row, in log sigma; a normal one's is 2 on average, but often near 0
+SIGMA_RANGE = (-14.0, 5.0)  # of log sigma, about the log of the outcome's spread
+DF_RANGE = (np.log(0.5), np.log(LARGEST_DF))
+CALIBRATED = 1e-9  # in the mean log-likelihood: sigma is then good to four digits
+
+
+class Calibration(NamedTuple):
+    shifts: dict[str, float]
+    value: float  # the mean log-likelihood
+
+    def applied_to(self, predictors: Predictors) -> dict[str, PerRow]:
+        return {**predictors, **{name: predictors[name] + shift for name, shift in self.shifts.items()}}
+
+
+def calibration(
+    likelihood: RowLikelihood, predictors: Predictors, start: Mapping[str, float], spread: float
+) -> Calibration:
+    """The likeliest constants to add to some predictors, from a guess at each. `spread` is the recorded outcome's."""
+    names = list(start)
+    shares = likelihood.weights / likelihood.weights.sum()
+    units = np.array([spread if name == MEAN else 1.0 for name in names])
+
+    def at(point: Array, value: float = np.nan) -> Calibration:
+        return Calibration(dict(zip(names, (point * units).tolist(), strict=True)), value)
+
+    def loss(point: Array) -> tuple[float, Array]:
+        with np.errstate(all="ignore"):
+            terms = likelihood(at(point).applied_to(predictors), hessian=False)
+            return -(shares @ terms.value), -units * [shares @ terms.first[name] for name in names]
+
+    ranges = {SCALE: np.log(spread) + np.array(SIGMA_RANGE), DF: np.array(DF_RANGE)}
+    bounds = [tuple(ranges[name] - np.mean(predictors[name])) if name in ranges else (None, None) for name in names]
+    found = optimize.minimize(
+        loss, list(start.values()) / units, jac=True, method="L-BFGS-B", bounds=bounds, tol=CALIBRATED
+    )
+    if not np.isfinite(found.fun):
+        raise EstimationError('Some outcomes are too far out for this distribution. Try dist="t" or "logt".')
+    return at(found.x, -float(found.fun))
+
+
+@dataclass(frozen=True)
+class Trees:
+    """What trees add to one predictor."""
+
+    boosters: tuple[Any, ...] = ()
+    rounds: int = 0
+    unit: float = 1.0  # of the trees' values
+
+    def predict(self, X: DenseOrSparse, threads: int) -> Array:
+        total = np.zeros(X.shape[0])
+        for booster in self.boosters:
+            total += booster.predict(X, raw_score=True, num_threads=threads)
+        return total * (self.unit / max(len(self.boosters), 1))
+
+
+class Sizes(NamedTuple):
+    """Leaves in a tree. Small trees fit the least noise, so the size doubles only once they are slow to gain."""
+
+    first: int
+    largest: int
+
+
+class Grown(NamedTuple):
+    trees: Trees
+    blind: dict[str, PerRow]  # each row's predictors, from the booster that is blind to it if there is one
+    seen: PerRow  # the grown predictor, from all the boosters
+    shifts: dict[str, float]  # the constants that were added to log sigma and log df
+    is_finished: bool = True  # more rounds would not have helped
+
+
+@dataclass(frozen=True)
+class Grower:
+    likelihood: RowLikelihood
+    dataset: Any  # LightGBM's, with every row
+    blind_rows: list[Array]  # for each booster
+    parameters: Mapping[str, Any]  # LightGBM's
+    most_rounds: int
+    spread: float
+    seed: int
+
+    def grow(self, name: str, start: Predictors, sizes: Sizes, **parameters: Any) -> Grown:
+        """Add trees to one predictor. Sigma's level, and any df, follow the blind predictions."""
+        unit = self.spread if name == MEAN else 1.0
+        members = [_Member(self, number, name, unit, parameters) for number in range(len(self.blind_rows))]
+        judged = np.sort(np.concatenate(self.blind_rows))
+        judge, scalars = self.likelihood.take(judged), [each for each in (SCALE, DF) if each in start]
+        level = Calibration(dict.fromkeys(scalars, 0.0), -np.inf)
+        best, best_value = Grown(Trees(), dict(start), start[name], level.shifts), -np.inf
+        rounds, fruitless, leaves = 0, 0, sizes.first
+        while True:
+            seen, blind = self._added(members)
+            reached = {**start, name: start[name] + blind}
+            of_judged = {each: taken(values, judged) for each, values in reached.items()}
+            level = calibration(judge, of_judged, level.shifts, self.spread)
+            fruitless = 0 if (level.value - best_value) * len(judged) > LEAST_GAIN else fruitless + 1
+            if level.value > best_value:
+                trees = Trees(tuple(member.booster for member in members) if rounds else (), rounds, unit)
+                best, best_value = (
+                    Grown(trees, level.applied_to(reached), start[name] + seen, level.shifts),
+                    level.value,
+                )
+            if fruitless == PATIENCE or rounds == self.most_rounds:
+                break
+            if fruitless or (rounds and not rounds % ROUNDS_PER_SIZE):
+                leaves = min(2 * leaves, sizes.largest)
+            more = min(ROUNDS_BETWEEN_CHECKS, self.most_rounds - rounds)
+            self._advance(members, level.applied_to(start), more, leaves)
+            rounds += more
+        for member in members:
+            member.release(best.trees.rounds)
+        return best._replace(is_finished=fruitless > 0)
+
+    def _advance(self, members: list["_Member"], predictors: Predictors, rounds: int, leaves: int) -> None:
+        """Boosters take a thread each, because LightGBM's own threads gain little on a small table."""
+        is_worth_threads = len(members) > 1 and len(self.likelihood) >= THREADED_ROWS
+        list(
+            (in_parallel if is_worth_threads else map)(
+                lambda member: member.advance(predictors, rounds, leaves), members
+            )
+        )
+
+    def _added(self, members: list["_Member"]) -> tuple[Array, Array]:
+        """What the trees add to each row: on average, and by the booster that is blind to it."""
+        seen = np.mean([member.added for member in members], axis=0)
+        blind = seen.copy()
+        for member, rows in zip(members, self.blind_rows, strict=True):
+            blind[rows] = member.added[rows]
+        return seen, blind
+
+
+class _Member:
+    """One booster. It is given every row, but its blind ones have no weight, so their predictions come free."""
+
+    def __init__(self, grower: Grower, number: int, name: str, unit: float, parameters: Mapping[str, Any]) -> None:
+        own = {**grower.parameters, "seed": grower.seed + number, **parameters}
+        self.booster = require("lightgbm", "boost").Booster(own, grower.dataset)
+        self._likelihood, self._name, self._unit = grower.likelihood, name, unit
+        self._weights = grower.likelihood.weights / grower.likelihood.weights.mean()
+        self._weights[grower.blind_rows[number]] = 0
+        self._values = np.zeros(len(self._weights))
+
+    @property
+    def added(self) -> Array:
+        return self._unit * self._values
+
+    def advance(self, predictors: Predictors, rounds: int, leaves: int) -> None:
+        """Grow more trees, where `predictors` are those without any."""
+        self.booster.reset_parameter({"num_leaves": leaves, "verbosity": -1})  # each thread has its own verbosity
+        for done in range(0, rounds, ROUNDS_PER_EXPANSION):
+            with np.errstate(all="ignore"):
+                loss = self._expansion(predictors)
+            for _ in range(min(ROUNDS_PER_EXPANSION, rounds - done)):
+                self.booster.update(fobj=loss.derivatives)
+            self.booster.eval_train(self._note_values)
+
+    def release(self, rounds: int) -> None:
+        """Keep only the first trees, and none of the rows."""
+        self.booster.model_from_string(self.booster.model_to_string(num_iteration=rounds)).free_dataset()
+
+    def _note_values(self, values: Array, _: Any) -> list[Any]:
+        """LightGBM shows the rows' current values only to a metric."""
+        self._values = values.copy()
+        return []
+
+    def _expansion(self, predictors: Predictors) -> "_Quadratic":
+        """The loss near the current values, in units in which an exact normal row of average weight has curvature 1."""
+        name = self._name
+        terms = self._likelihood({**predictors, name: predictors[name] + self.added})
+        slope, curvature = terms.first[name], -terms.second[name, name]
+        if name == MEAN:
+            sigma = np.exp(predictors[SCALE])
+            typical, least = np.mean(sigma) ** 2, np.abs(slope) / (LONGEST_STEP * sigma)
+        else:
+            typical, least = 0.5, np.maximum(np.abs(slope) / LONGEST_STEP, LEAST_SCALE_CURVATURE)
+        weights = self._weights * typical
+        curvature = np.maximum(curvature, least) * weights
+        return _Quadratic(slope * weights / -self._unit - curvature * self._values, curvature)
+
+
+class _Quadratic:
+    """Each row's loss as a parabola in its value."""
+
+    def __init__(self, slope_at_zero: Array, curvature: Array) -> None:
+        self._slope_at_zero, self._curvature = slope_at_zero, curvature
+        self._single = curvature.astype(np.float32)  # or else LightGBM converts it in every round
+
+    def derivatives(self, values: Array, _: Any) -> tuple[Array, Array]:
+        return self._slope_at_zero + self._curvature * values, self._single
