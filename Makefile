@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 OLDEST := .venv-oldest
 # The tests that lean most on other libraries.
-OLDEST_TESTS ?= $(addprefix tests/test_,$(addsuffix .py,tables formulas dates files column_roles output dask saving sklearn))
+OLDEST_TESTS ?= $(addprefix tests/test_,$(addsuffix .py,tables formulas dates files column_roles output dask saving sklearn boosting elastic_net serving))
 
 .PHONY: example test test-oldest check docs docs-output
 

@@ -42,6 +42,8 @@ nav:
   - Other ways to run:
       - command-line.md
       - scikit-learn.md
+      - boosting.md
+      - serving.md
       - large-data.md
   - API reference:
       - Overview: reference.md

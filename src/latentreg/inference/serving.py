@@ -1,6 +1,6 @@
 """What `predict` adds for a service: several quantiles at once, and NaN for rows that the fit cannot reach."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
@@ -125,3 +125,12 @@ def predict(
     if results.keys() == {"estimate"}:  # making a DataFrame would be a third of the time for one record
         return pd.Series(results["estimate"], source.index, name=target.kind, copy=False)
     return finish(pd.DataFrame(results, index=source.index, copy=False))
+
+
+def each_of(wanted: Target | list[Target], predict_one: Callable[[Target], Any]) -> Any:
+    """The result that `predict` would give, from a function that takes one target at a time."""
+    if isinstance(wanted, Target):
+        return predict_one(wanted)
+    first, *others = map(predict_one, wanted)
+    frame = first.to_frame("first").assign(**{str(at): column for at, column in enumerate(others)})
+    return on_each_partition(frame, partial(_labelled, [target.at for target in wanted]))
