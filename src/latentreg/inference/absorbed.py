@@ -24,6 +24,7 @@ from latentreg.tables.table import Table
 
 LEAST_CURVATURE = 0.05  # of the rows' mean: the other levels say at least this much of one that is wholly at a limit
 MOST_GRADIENT_ENTRIES, FEW_GROUPS = 20_000_000, 20  # 160 MB for each variable; so few groups are always allowed
+MANY_LEVELS = 30_000
 SOLVED_AT_ONCE = 32  # gradients
 
 
@@ -93,9 +94,14 @@ def for_averages(fitted: Fitted, predictor: Predictor) -> Predictor:
     return over_draws(fitted, predictor)
 
 
+def _averaged(found: AbsorbedEstimate) -> Array:
+    """The draws that an average takes. Each costs a pass over the rows."""
+    assert found.draws is not None
+    return found.draws if len(found.draws) <= MANY_LEVELS else found.draws[:, ::4]
+
+
 def over_draws(fitted: Fitted, predictor: Predictor) -> Predictor:
-    draws = completed(fitted).draws
-    assert draws is not None
+    draws = _averaged(completed(fitted))
     mean = draws.mean(axis=1, dtype=float)
     return replace(_with_effects(fitted, predictor, mean), deviations=draws - mean[:, None])
 
@@ -114,7 +120,7 @@ def with_one_draw(fitted: Fitted, predictor: Predictor, random: np.random.Genera
 
 
 def for_checks(fitted: Fitted) -> Fitted:
-    """The fit at one draw of any noisy effects. Residuals from fitted ones are too small, and would look like a fault."""
+    """The fit at one draw of any noisy effects. Residuals from fitted ones are too small, and look like a fault."""
     if fitted.estimate.absorbed is None or not fitted.estimate.absorbed.are_noisy:
         return fitted
     draws = completed(fitted).draws
@@ -169,6 +175,6 @@ def through_effects(fitted: Fitted, gradients: Array) -> tuple[Array, Array]:
         solved = solver.solve(right, FINE)
         own[chunk] -= solved.T @ found.information.border
         variances[chunk] = np.einsum("ij,ij->j", right, solved)
-    if found.are_noisy and found.draws is not None:
-        variances *= 1 + 1 / found.draws.shape[1]
+    if found.are_noisy:
+        variances *= 1 + 1 / _averaged(found).shape[1]
     return own, variances

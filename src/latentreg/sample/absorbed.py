@@ -33,6 +33,11 @@ def _coded(column: Column) -> tuple[Array, pd.Index]:
     return np.argsort(order).take(codes), labels[order]
 
 
+def _are_plain(values: pd.Index) -> bool:
+    """Whether ids are numbers or text, and so need not be looked at one by one for dates."""
+    return values.inferred_type in ("integer", "floating", "string")
+
+
 @dataclass(frozen=True)
 class AbsorbedFactor:
     """A column of ids, or several that are crossed."""
@@ -68,7 +73,9 @@ class AbsorbedFactor:
     def categories(self) -> list[Categories]:
         """For each column. They know a value by its spelling, so 7 and "7" are one level."""
         return [
-            Categories(Expression(name, {"": name}), list(map(date_label, values.tolist())))
+            Categories(
+                Expression(name, {"": name}), values.tolist() if _are_plain(values) else list(map(date_label, values))
+            )
             for name, values in zip(self.columns, self.values, strict=True)
         ]
 

@@ -149,11 +149,11 @@ def _less_first_order_bias(short: Shortness) -> Corrected:
     """
     rows, levels = short.rows, short.rows.sample.levels
     step = STEP * np.exp(rows.predictors[SCALE])
-    above, below = (
-        _in_mean(rows.likelihood.derivatives({**rows.predictors, MEAN: rows.predictors[MEAN] + sign * step}).second)
-        for sign in (1, -1)
+    likelihood = rows.sample.likelihood(rows.weights)
+    above, slopes, below = (
+        _in_mean(likelihood.derivatives({**rows.predictors, MEAN: rows.predictors[MEAN] + sign * step}).second)
+        for sign in (1, 0, -1)
     )
-    slopes = _in_mean(rows.terms.second)
     bends = {name: (above[name] - below[name]) / (2 * step) for name in slopes}
     sizes = levels.totals(rows.sample.copies * (rows.weights != 0))
     growth = np.where(sizes > 1, sizes / np.maximum(sizes - 1, 1), 0.0)
@@ -187,13 +187,14 @@ def _with_restricted_scale(short: Shortness, maximiser: Maximiser) -> Shortness:
     mean leverage is added here, since sigma's own level is corrected afterwards.
     """
     sample, layout = short.rows.sample, short.rows.sample.model.layout
+    likelihood = sample.likelihood(short.rows.weights)
     for _ in range(MOST_ROUNDS):
         rows, tilt = short.rows, np.zeros(layout.size)
         excess = short.closed_weights * (short.leverages - short.leverage) / (1 - short.leverage)
         tilt[layout[SCALE]] = excess @ sample.columns[SCALE]
 
-        def tilted(theta: Array, effects: Array, rows: Profiled = rows, tilt: Array = tilt) -> Evaluation:
-            at = rows.likelihood(theta, effects)
+        def tilted(theta: Array, effects: Array, tilt: Array = tilt) -> Evaluation:
+            at = likelihood(theta, effects)
             return at._replace(value=at.value + tilt @ theta, gradient=at.gradient + tilt)
 
         before: Found = rows.found

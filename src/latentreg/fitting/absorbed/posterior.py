@@ -23,6 +23,7 @@ from latentreg.solve.linalg import COLLINEAR
 DRAWS = 16  # an average over them has 6% more of the effects' own variance than one over infinitely many
 APPROACH = 5  # first sweeps, which go toward each level's peak by Newton's steps, and draw nothing
 WARM_UP, SPACING = 60, 4  # sweeps before the first draw, and between draws
+WELL_KNOWN = 1_000  # rows: a factor with levels so long, such as the year, is drawn only once between draws
 LEVELS_PER_TERM = 10  # with fewer, a factor's effects have one common mean
 LONGEST_STEP = 3.0  # in sigmas, while approaching
 
@@ -100,11 +101,13 @@ class Sampler:
     def draws(self) -> Array:
         """(levels, draws), in single precision, which is how they are saved."""
         draws = np.empty((len(self._effects), DRAWS), dtype=np.float32)
+        every = list(range(len(self._places)))
+        unsettled = [f for f in every if np.median(self._meetings.diagonal[self._places[f]]) < WELL_KNOWN]
         for _ in range(APPROACH):
-            self._sweep(is_approach=True)
-        for sweeps, draw in zip([WARM_UP] + [SPACING] * (DRAWS - 1), draws.T, strict=True):
-            for _ in range(sweeps):
-                self._sweep(is_approach=False)
+            self._sweep(every, is_approach=True)
+        for rounds, draw in zip([WARM_UP // SPACING] + [1] * (DRAWS - 1), draws.T, strict=True):
+            for factors in ([unsettled] * (SPACING - 1) + [every]) * rounds:
+                self._sweep(factors, is_approach=False)
             draw[:] = self._effects
         return draws
 
@@ -120,14 +123,15 @@ class Sampler:
     def _terms_at(self, means: Array) -> _Terms:
         if not len(means):
             return _Terms(means, means, means)
-        terms, copies = self._rows.derivatives(self._predictors | {MEAN: means}), self._rows.weights
+        terms, copies = self._rows.derivatives(self._predictors | {MEAN: means}, [(MEAN, MEAN)]), self._rows.weights
         return _Terms(
             terms.value * copies, terms.first[MEAN] * copies, np.maximum(-terms.second[MEAN, MEAN], 0) * copies
         )
 
-    def _sweep(self, is_approach: bool) -> None:
-        for factor, place in enumerate(self._places):
-            codes, effects = self._rows.levels.codes[factor], self._effects[place]
+    def _sweep(self, factors: list[int], is_approach: bool) -> None:
+        for factor in factors:
+            place = self._places[factor]
+            codes, effects = self._rows.levels.codes[factor].astype(np.intp), self._effects[place]
             mean, variance = self._priors[factor].draw(effects, self._partners(factor), self._random)
             # The exact rows and the prior, together: a parabola in the step, with this slope and curvature.
             slope = self._totals[place] - self._gram.dot_for(factor, self._effects) - (effects - mean) / variance

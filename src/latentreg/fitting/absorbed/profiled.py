@@ -10,8 +10,8 @@ from latentreg.fitting.absorbed.maximum import Found
 from latentreg.fitting.absorbed.sample import AbsorbedSample
 from latentreg.likelihoods.derivatives import Derivatives
 from latentreg.likelihoods.location_scale import MEAN
-from latentreg.solve.absorbed.objectives import AbsorbedRows
 from latentreg.solve.linalg import Cholesky, submatrix
+from latentreg.solve.threads import by_chunks
 from latentreg.variance.covariance import over_all_parameters
 
 
@@ -32,16 +32,15 @@ class Profiled:
         return float(self.weights.sum() / (self.sample.copies @ (self.weights != 0)))
 
     @cached_property
-    def likelihood(self) -> AbsorbedRows:
-        return self.sample.likelihood(self.weights)
-
-    @cached_property
     def predictors(self) -> dict[str, PerRow]:
-        return self.likelihood.predictors(self.found.maximum.theta, self.found.maximum.effects)
+        predictors = self.sample.model.layout.predictors(self.found.maximum.theta, self.sample.designs)
+        predictors[MEAN] += self.sample.levels.spread(self.found.maximum.effects)
+        return predictors
 
     @cached_property
     def terms(self) -> Derivatives:
-        return self.likelihood.derivatives(self.predictors)
+        """The first derivatives, and the second in the mean."""
+        return self.sample.likelihood(self.weights).derivatives(self.predictors, [(MEAN, MEAN)], with_value=False)
 
     @cached_property
     def curvatures(self) -> Array:
@@ -72,13 +71,15 @@ class Profiled:
     @cached_property
     def columns(self) -> Array:
         """X~, as (rows, columns): how each row's mean moves with the slopes, when the effects follow."""
-        return self.sample.levels.less_spread(
-            self.sample.columns[MEAN], self.found.maximum.profile.pulls[:, self.slopes]
+        columns = self.sample.levels.spread(self.found.maximum.profile.pulls[:, self.slopes])
+        by_chunks(
+            lambda rows: np.subtract(self.sample.columns[MEAN][rows], columns[rows], out=columns[rows]), len(columns)
         )
+        return columns
 
     def in_others(self, derivatives: dict[str, Array]) -> Array:
         """From derivatives in each predictor to those in the other parameters, when the effects follow."""
         layout, designs = self.sample.model.layout, self.sample.columns
         direct = [derivatives[name][:, None] * designs.get(name, 1.0) for name in layout.slices if name != MEAN]
-        pulled = self.sample.levels.spread(np.ascontiguousarray(self.found.maximum.profile.pulls[:, self.others]))
+        pulled = self.sample.levels.spread(self.found.maximum.profile.pulls[:, self.others])
         return np.asarray(np.hstack(direct) - derivatives[MEAN][:, None] * pulled)

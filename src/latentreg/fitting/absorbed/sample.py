@@ -91,13 +91,14 @@ class AbsorbedSample:
     @cached_property
     def copies(self) -> Array:
         """How many observations each row stands for."""
-        return self.weights if self.model.encoder.sampling.frequency else np.ones(self.rows.count)
+        is_count = self.model.encoder.sampling.frequency or self.rows.weights is None
+        return self.weights if is_count else np.ones(self.rows.count)
 
     @cached_property
     def sides(self) -> Array:
         return np.broadcast_to(self.rows.recorded.side, self.rows.count)
 
-    @cached_property
+    @property
     def target(self) -> Array:
         """The recorded points, less the offset and a middling value."""
         point = self.rows.recorded.point - self.model.encoder.outcome_origin

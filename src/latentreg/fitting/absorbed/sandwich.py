@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -28,6 +29,7 @@ OTHERS, LEVEL = "<scale and shape>", "<level>"
 HEAVY = 0.1  # among many clusters, one with this much leverage on the slopes is left out, as in the jackknife
 SOLE = (2 / 3, 0.9)  # with more leverage than this in some direction, among few and many clusters, it alone sets that
 PASSES_THROUGH = 0.999  # the fit meets a row with this leverage, whatever its error
+FIRST_ROWS = 20_000
 MOST_SHORTFALL = 0.75  # a level that shows any scatter has two rows, and keeps half of it
 
 
@@ -56,9 +58,12 @@ class AbsorbedSandwich:
     def _keys(self) -> dict[str, Array]:
         """A row outside the sample has no score, and must not add a cluster, so it joins a row inside."""
         levels, inside = self._rows.sample.levels, int(self.is_counted.argmax())
-        keys = self._rows.sample.rows.keys | {LEVEL: levels.codes[levels.pattern.widest].view(np.uint64)}
+        keys = self._rows.sample.rows.keys | {LEVEL: levels.codes[levels.pattern.widest]}
         wanted = (*self._units.clusters, *filter(None, [self._units.stratum]))
-        return {name: np.where(self.is_counted, keys[name], keys[name][inside]) for name in wanted}
+        return {
+            name: np.where(self.is_counted, keys[name], keys[name][inside]).astype(np.uint64, copy=False)
+            for name in wanted
+        }
 
     @cached_property
     def _other_scores(self) -> Array:
@@ -73,9 +78,8 @@ class AbsorbedSandwich:
         rows, sample = self._rows, self._rows.sample
         designs = {MEAN: rows.columns, OTHERS: self._other_scores}
         matrices = {name: Matrix(columns.T, columns.shape[1]) for name, columns in designs.items()}
-        scored = Rows(len(rows.weights), matrices, sample.rows.recorded, sample.weights * self.is_counted, self._keys)
-        has_weight = rows.weights != 0
-        first = {MEAN: self.found.residuals * has_weight, OTHERS: has_weight * 1.0}
+        scored = Rows(len(rows.weights), matrices, sample.rows.recorded, rows.weights, self._keys)
+        first: dict[str, Any] = {MEAN: self.found.residuals, OTHERS: 1.0}
         layout = Layout({name: matrix.width for name, matrix in matrices.items()})
         return self._units.meats(layout, LocalBlocks([[(scored, first)]], 0), float(sample.copies @ self.is_counted))
 
@@ -131,7 +135,7 @@ class AbsorbedSandwich:
         rows, short, levels = self._rows, self.found.short, self._rows.sample.levels
         shortfalls = np.full(len(rows.found.free), (short.fitted / short.closed_count - short.leverage))
         for factor, (codes, place) in enumerate(zip(levels.codes, levels.pattern.places, strict=True)):
-            if units is not None and _is_nested(codes[self.is_counted], units[self.is_counted]):
+            if units is not None and _is_nested(codes, units, self.is_counted):
                 continue
             if factor != levels.pattern.widest:
                 shortfalls += short.free_effects[factor] / short.closed_count
@@ -139,7 +143,7 @@ class AbsorbedSandwich:
             if units is None:
                 cells, of_cell, count = np.arange(len(codes)), codes, rows.sample.copies
             else:
-                cells, distinct = numbered(codes * (units.max() + 1) + units)
+                cells, distinct = numbered(codes.astype(np.intp) * (units.max() + 1) + units)
                 of_cell, count = distinct // (units.max() + 1), np.ones(len(distinct))
             grouping = grouping_operator(cells, len(of_cell), rows.curvatures)
             inverse = 1 / (rows.level_curvatures[place][of_cell] * count)
@@ -195,7 +199,12 @@ class AbsorbedSandwich:
         return 0 * gain
 
 
-def _is_nested(levels: Array, units: Array) -> bool:
-    unit_of = np.zeros(levels.max() + 1, dtype=units.dtype)
-    unit_of[levels] = units
-    return bool((unit_of[levels] == units).all())
+def _is_nested(levels: Array, units: Array, is_counted: Array) -> bool:
+    """The first rows usually show that a factor is not, at no cost."""
+    for rows in (slice(FIRST_ROWS), slice(None)):
+        own, of_rows = levels[rows][is_counted[rows]], units[rows][is_counted[rows]]
+        unit_of = np.zeros(own.max(initial=0) + 1, dtype=units.dtype)
+        unit_of[own] = of_rows
+        if (unit_of[own] != of_rows).any():
+            return False
+    return True

@@ -58,7 +58,7 @@ class Shortness:
         """Roughly each observation's pull on its own fitted mean, through the effects. They sum to the free effects."""
         return self._leverages(list(range(len(self.shares))))
 
-    @cached_property
+    @property
     def widest_leverages(self) -> Array:
         return self.leverages if len(self.shares) == 1 else self._leverages([self.rows.sample.levels.pattern.widest])
 

@@ -23,6 +23,7 @@ from latentreg.sample.encoder import PERFECTLY_PREDICTED
 from latentreg.sample.first_pass import Counts, FirstPass, Summary
 from latentreg.sample.limits import Limits
 from latentreg.solve.absorbed.graph import Connections
+from latentreg.solve.blocks import LocalBlocks
 from latentreg.solve.separation import Separation
 from latentreg.tables.table import Source, Table
 
@@ -39,6 +40,7 @@ def estimate_absorbed(
             "columns, and call compute() on them."
         )
     sample = AbsorbedSample.of(model, source, first_pass.batches)
+    first_pass.batches = first_pass.parts = LocalBlocks([], 0)  # the sample has their rows, and memory is short
     maximiser = Maximiser(sample, first_pass, skips_single_rows=choice.small_sample is not False)
     maximiser.model.check_estimable(first_pass, model.independent(first_pass), first_fit=False)
     found = maximiser.find(sample.weights)
@@ -91,23 +93,18 @@ class _Report:
         return drift if of_slopes is None else self.maximiser.outrunning(of_slopes, drift)
 
     @cached_property
-    def _fitted_weights(self) -> Array:
-        """Those of the rows that are not separated."""
-        weights, single = self.found.weights.copy(), self.found.single.rows
-        weights[single] = self._sample.weights[single]
-        return weights
-
-    @cached_property
     def _connections(self) -> Connections:
         if not self.found.single.rounds:
             return self.result.short.connections
-        return Connections.of(self._sample.levels.gram(self._fitted_weights))
+        weights = self.found.weights.copy()
+        weights[self.found.single.rows] = 1
+        return Connections.of(self._sample.levels.gram(weights))
 
     def _with_single_rows(self, theta: Array, effects: Array) -> Array:
         sample, slopes = self._sample, theta[self._sample.model.layout[MEAN]]
-        origin = sample.model.encoder.outcome_origin
+        targets = sample.target + sample.model.encoder.outcome_origin if self.found.single.rounds else np.empty(0)
         return self.found.single.fitted(
-            sample.levels, effects, lambda rows: sample.target[rows] + origin - sample.columns[MEAN][rows] @ slopes
+            sample.levels, effects, lambda rows: targets[rows] - sample.columns[MEAN][rows] @ slopes
         )
 
     @cached_property

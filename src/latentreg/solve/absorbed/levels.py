@@ -151,7 +151,8 @@ class Levels:
         pairs = list(combinations(Pattern(counts, {}).by_width, 2))
         found = dict(zip(pairs, each(cross, pairs, len(codes[0])), strict=True))
         pattern = Pattern(counts, {pair: crossing for pair, (crossing, _) in found.items()})
-        return cls(pattern, codes, {pair: cells for pair, (_, cells) in found.items()})
+        cells = {pair: own.astype(np.int32) for pair, (_, own) in found.items()}  # half the memory
+        return cls(pattern, [own.astype(np.int32) for own in codes], cells)
 
     def __len__(self) -> int:
         return len(self.codes[0])
@@ -160,34 +161,32 @@ class Levels:
         cells = {pair: own.take(rows) for pair, own in self.cells.items()}
         return replace(self, codes=[codes.take(rows) for codes in self.codes], cells=cells)
 
-    @cached_property
-    def _dummies(self) -> DenseOrSparse:
-        return dummies(self.codes, self.pattern.counts)
-
     def spread(self, effects: Array) -> Array:
         """D a: the sum of each row's effects. Each column of a matrix is one a."""
-        return np.asarray(self._dummies @ effects)
-
-    def less_spread(self, columns: Array, effects: Array) -> Array:
-        """X - D C, for X as (rows, columns)."""
-        result, own = np.empty(columns.shape), [np.ascontiguousarray(effects[place]) for place in self.pattern.places]
+        own = [np.ascontiguousarray(effects[place]) for place in self.pattern.places]
+        result = np.empty((len(self), *effects.shape[1:]))
 
         def fill(rows: slice) -> None:
-            result[rows] = columns[rows]
-            for codes, of_levels in zip(self.codes, own, strict=True):
-                result[rows] -= of_levels.take(codes[rows], axis=0, mode="clip")
+            own[0].take(self.codes[0][rows], axis=0, mode="clip", out=result[rows])
+            for codes, of_levels in zip(self.codes[1:], own[1:], strict=True):
+                result[rows] += of_levels.take(codes[rows], axis=0, mode="clip")
 
         by_chunks(fill, len(self))
         return result
 
     def totals(self, values: Array, weights: Array | None = None) -> Array:
         """D'W v: each level's sum of the values, or of each of their columns."""
-        if weights is None:
-            return np.asarray(self._dummies.T @ values)
-        operators = [
-            grouping_operator(*factor, weights) for factor in zip(self.codes, self.pattern.counts, strict=True)
-        ]
-        return np.concatenate(each(lambda operator: operator @ values, operators, len(self)))
+        entries = values if weights is None and values.ndim == 1 else weights
+
+        def of_factor(factor: int) -> Array:
+            codes, count = self.codes[factor], self.pattern.counts[factor]
+            return (
+                np.bincount(codes, entries, count)
+                if entries is values
+                else grouping_operator(codes, count, weights) @ values
+            )
+
+        return np.concatenate(each(of_factor, range(len(self.codes)), len(self)), dtype=float)
 
     def gram(self, weights: Array) -> LevelGram:
         crossings = self.pattern.crossings

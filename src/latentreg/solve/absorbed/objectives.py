@@ -1,7 +1,7 @@
 """A log-likelihood in the usual parameters and the absorbed effects, with its information in three blocks."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -79,21 +79,30 @@ class AbsorbedRows:
         predictors[self.equation] += self.levels.spread(effects)
         return predictors
 
-    def derivatives(self, predictors: Predictors) -> Derivatives:
-        """For all rows together, with zeros in those that are in no part."""
-        found = each(partial(_part_derivatives, predictors), self.parts, len(self.levels))
-
-        def joined(terms: list[PerRow]) -> Array:
-            whole = np.zeros(len(self.levels))
-            for (_, rows), term in zip(self.parts, terms, strict=True):
-                whole[rows.place_numbers] = term
-            return whole
-
-        return Derivatives(
-            joined([terms.value for terms in found]),
-            {name: joined([terms.first[name] for terms in found]) for name in found[0].first},
-            {pair: joined([terms.second[pair] for terms in found]) for pair in found[0].second},
+    def derivatives(
+        self, predictors: Predictors, pairs: Sequence[tuple[str, str]] | None = None, with_value: bool = True
+    ) -> Derivatives:
+        """For all rows together, with zeros in those that are in no part. `pairs` are the second ones, if not all."""
+        count, (first_part, *others) = len(self.levels), self.parts
+        sample = _part_derivatives(predictors, first_part)
+        whole = Derivatives(
+            np.zeros(count) if with_value else 0.0,
+            {name: np.zeros(count) for name in sample.first},
+            {pair: np.zeros(count) for pair in pairs or sample.second},
         )
+
+        def fill(part: Part, terms: Derivatives) -> None:
+            places = part.rows.place_numbers
+            if with_value:
+                whole.value[places] = terms.value
+            for name, term in whole.first.items():
+                term[places] = terms.first[name]
+            for pair, term in whole.second.items():
+                term[places] = terms.second[pair]
+
+        fill(first_part, sample)
+        each(lambda part: fill(part, _part_derivatives(predictors, part)), others, count)
+        return whole
 
     def __call__(self, theta: Array, effects: Array) -> Evaluation:
         terms = self.derivatives(self.predictors(theta, effects))
