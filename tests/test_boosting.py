@@ -159,7 +159,7 @@ def test_cross_validation_with_row_limits_prefers_trees_to_a_plane():
     assert (of_trees > of_plane + 0.2).all()
 
 
-def test_one_booster_serves_many_rows(monkeypatch):
+def test_on_many_rows_only_some_folds_have_a_booster(monkeypatch):
     monkeypatch.setattr(boosted, "MANY_ROWS", 1000)
     monkeypatch.setenv("LATENTREG_THREADS", "1")
     fitted = trees(right=1).fit(X, np.minimum(LATENT, 1))

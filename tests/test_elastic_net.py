@@ -174,6 +174,15 @@ def test_a_category_that_is_always_censored_has_no_estimate_without_a_penalty(dr
     assert -10 < predictions[shop == 0].max() < 0
 
 
+def test_sparse_features_have_no_maximum_where_dense_ones_have_none():
+    skewed = np.random.default_rng(0).lognormal(0, 1.2, len(X))
+    with pytest.raises(lr.EstimationError, match="lognormal"):
+        TruncatedRegressor(0).fit(sparse.csr_array(X), skewed)
+    with pytest.warns(lr.LatentRegWarning, match="sigma_ is 0"):
+        exact = TobitRegressor(0).fit(sparse.csr_array(X), np.maximum(1 + 2 * X.x, 0))
+    assert parameters(exact) == pytest.approx([1, 2, 0, 0, 0], abs=1e-8)
+
+
 def test_messages_use_the_features_names():
     features = X.set_axis(["y", "price in `$`", "sample_weight"], axis=1)
     with pytest.warns(lr.LatentRegWarning, match="collinear.*'twice the price'"):

@@ -22,8 +22,8 @@ X = DATA[["x", "z", "w"]]
     "estimator",
     [
         TobitRegressor(),
+        TobitRegressor(left=0),
         TobitRegressor(left=0, alpha=0.1),
-        TobitRegressor(right=1e6),
         TobitRegressor(left=0, alpha=1, l1_ratio=0.5),
         TruncatedRegressor(),
         TruncatedRegressor(left=-1e3, alpha=0.1),

@@ -10,7 +10,7 @@ from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
 from latentreg.arrays import Array, DenseOrSparse
-from latentreg.errors import DataError, require
+from latentreg.errors import DataError, listing, require
 from latentreg.families.family import Family
 from latentreg.families.limited import Censored
 from latentreg.likelihoods.derivatives import Predictors
@@ -26,12 +26,13 @@ from latentreg.solve.linalg import is_dense
 from latentreg.solve.row_likelihood import RowLikelihood
 
 FOLDS = 5
-# On more rows than this, one booster does as well as several, and a tenth of the rows is enough to judge it.
-MANY_ROWS, FOLDS_OF_MANY = 100_000, 10
+# On more rows than this, smaller folds are enough to judge the boosters, and not every fold needs one.
+MANY_ROWS, BOOSTERS_OF_MANY, FOLDS_OF_MANY = 100_000, 3, 20
 PREDICTED_BY_ONE_THREAD = 2_000  # rows; starting threads would take longer
 MEAN_SIZES, SCALE_SIZES = Sizes(4, 32), Sizes(3, 12)
 SCALE_LEAF_ROWS = 50  # a variance needs more rows than a mean
 FIXED = {"objective": "none", "metric": "none", "force_col_wise": True, "deterministic": True, "verbosity": -1}
+OWN_SETTINGS = ("objective", "metric", "boosting", "num_iterations", "num_leaves", "early_stopping_round")
 DEFAULTS = {"lambda_l2": 1.0, "feature_fraction_bynode": 0.7, "min_data_per_group": 20}
 
 
@@ -39,8 +40,8 @@ class BoostedTobitRegressor(LimitedRegressor):
     __doc__ = f"""Gradient-boosted trees for an outcome that is censored at its limits, or bracketed.
 
     It needs the `boost` extra. Five LightGBM boosters are each blind to a fifth of the rows, and their mean is the
-    prediction. The blind predictions settle sigma, and when to stop. Above 100,000 rows there is one booster, which
-    is blind to a tenth. Where the blind errors plainly do not follow `dist`, `predict_quantile` follows them instead.
+    prediction. The blind predictions settle sigma, and when to stop. Above 100,000 rows there are three, each
+    blind to a twentieth. Where the blind errors plainly do not follow `dist`, `predict_quantile` follows them instead.
     Features may be missing and, in a pandas or Polars table, be categories, text or dates.
 
     Parameters
@@ -142,8 +143,11 @@ class BoostedTobitRegressor(LimitedRegressor):
                 raise DataError(f"{name} must be a whole number, {least} or more, not {count!r}.")
         if not isinstance(self.learning_rate, Real) or not 0 < self.learning_rate <= 1:
             raise DataError(f"learning_rate must be above 0 and at most 1, not {self.learning_rate!r}.")
-        for name in set(self.lightgbm_params or ()).intersection(("objective", "metric", "boosting", "num_iterations")):
-            raise DataError(f"lightgbm_params cannot set {name!r}, because the estimator does the boosting itself.")
+        if taken_over := [name for name in self.lightgbm_params or () if name in OWN_SETTINGS]:
+            raise DataError(
+                f"lightgbm_params cannot set {listing(taken_over)}, because the estimator does the boosting itself. "
+                "Its own num_leaves= and max_iter= set the size and the number of the trees."
+            )
 
     def _fit(self, X: DenseOrSparse, target: Target) -> list[str]:
         require("lightgbm", "boost")
@@ -207,14 +211,14 @@ class BoostedTobitRegressor(LimitedRegressor):
         rows, random = len(likelihood), check_random_state(self.random_state)
         if rows < max(2 * self.min_child_samples, FOLDS):
             return None
-        boosters, folds = (1, FOLDS_OF_MANY) if rows > MANY_ROWS else (FOLDS, FOLDS)
+        boosters, folds = (BOOSTERS_OF_MANY, FOLDS_OF_MANY) if rows > MANY_ROWS else (FOLDS, FOLDS)
         parameters = (
             FIXED
             | DEFAULTS
             | {
                 "learning_rate": self.learning_rate,
                 "min_data_in_leaf": self.min_child_samples,
-                "num_threads": thread_count() if boosters == 1 else 1,
+                "num_threads": max(thread_count() // boosters, 1) if rows > MANY_ROWS else 1,
             }
         )
         dataset = require("lightgbm", "boost").Dataset(

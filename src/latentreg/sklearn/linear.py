@@ -154,18 +154,18 @@ class _LinearRegressor(LimitedRegressor):
         return Plane(slopes, intercept, float(np.exp(theta[layout[SCALE].start])), df), notes
 
     def _exact_plane(self, X: DenseOrSparse, target: Target) -> Plane | None:
-        """Where one plane passes through every row, scikit-learn expects that plane. Its sigma is 0."""
+        """Where one plane agrees with every row, scikit-learn expects that plane. Its sigma is 0."""
         recorded = target.recorded()
-        if recorded is None or not recorded.is_exact.any():
+        if self.alpha or recorded is None or not recorded.is_exact.any():
             return None
-        points = recorded.likelihood.rows.recorded.point
-        rows = X[recorded.places].astype(float)
-        slopes, intercept = _shortest_solution(rows, points, bool(self.fit_intercept))
-        if not np.allclose(rows @ slopes + intercept, points, 0, _EXACT * np.abs(points).max()):
-            return None
-        if self.alpha and slopes.any():
-            return None
-        return Plane(slopes, intercept, 0.0, np.inf if target.family.estimates_shape else target.family.shape)
+        outcome, features = recorded.likelihood.rows.recorded, X[recorded.places].astype(float)
+        (lower, upper), slack = outcome.ends, _EXACT * np.abs(outcome.point).max()
+        for rows in (np.arange(len(lower)), np.flatnonzero(recorded.is_exact)):
+            slopes, intercept = _shortest_solution(features[rows], outcome.point[rows], bool(self.fit_intercept))
+            fitted = features @ slopes + intercept
+            if ((fitted >= lower - slack) & (fitted <= upper + slack)).all():
+                return Plane(slopes, intercept, 0.0, np.inf if target.family.estimates_shape else target.family.shape)
+        return None
 
 
 def _shortest_solution(X: DenseOrSparse, y: Array, has_intercept: bool) -> tuple[Array, float]:

@@ -10,7 +10,7 @@ from scipy import sparse
 from latentreg.arrays import Array, DenseOrSparse
 from latentreg.errors import EstimationError, listing
 from latentreg.families.family import Family
-from latentreg.fitting.location import LARGEST_DF
+from latentreg.fitting.location import LARGEST_DF, WIDEST, WIDEST_IF_TRUNCATED
 from latentreg.sklearn.target import Recorded
 from latentreg.solve.elastic_net import ElasticNet, Unbounded
 from latentreg.solve.face import WIDEST_FACTORISED
@@ -63,6 +63,7 @@ def penalised_plane(
         strengths * (1 - penalty.l1_ratio),
         origin,
         unit,
+        np.exp(-(WIDEST_IF_TRUNCATED if likelihood.rows.recorded.is_truncated else WIDEST)),
         LARGEST_DF if family.estimates_shape else None,
     )
     start = warm or Plane(np.zeros(X.shape[1]), origin, unit)

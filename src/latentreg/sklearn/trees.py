@@ -141,7 +141,7 @@ class Grower:
 
     def _advance(self, members: list["_Member"], predictors: Predictors, rounds: int, leaves: int) -> None:
         """Boosters take a thread each, because LightGBM's own threads gain little on a small table."""
-        is_worth_threads = len(members) > 1 and len(self.likelihood) >= THREADED_ROWS
+        is_worth_threads = len(self.likelihood) >= THREADED_ROWS
         list(
             (in_parallel if is_worth_threads else map)(
                 lambda member: member.advance(predictors, rounds, leaves), members

@@ -41,7 +41,6 @@ EASY_WEAKNESS = 10.0  # a penalty above a tenth of the one that leaves no slope 
 PATH_RATIO = 2.0  # between one penalty on the path and the next
 PATH_TOLERANCE = 1e-3  # each maximum on the path is only a start
 LARGEST_PRECISION = 1e7  # in units of the outcome's spread: beyond this, the columns fit it exactly
-SMALLEST_PRECISION = 1e-3  # in the same units: a sigma so large is on its way to infinity
 
 # Without a penalty, rows that are all censored can pull their index along for ever, for less and less gain.
 IDLE_GAIN = 1e-5  # in the log-likelihood, for a row of average weight
@@ -67,6 +66,7 @@ class ElasticNet:
     l2: Array
     origin: float  # the mean is origin + unit * x'g / precision, and sigma is unit / precision
     unit: float
+    smallest_precision: float  # a larger sigma is on its way to infinity
     largest_df: float | None = None  # if df is estimated: where it counts as infinite
 
     @property
@@ -138,7 +138,7 @@ class ElasticNet:
             if found is None:
                 raise NoMaximum(Reason.NO_STEP, at.theta, at.value)
             at, previous = found[1], decrement
-            if not SMALLEST_PRECISION < at.theta[self.width] < LARGEST_PRECISION:
+            if not self.smallest_precision < at.theta[self.width] < LARGEST_PRECISION:
                 raise NoMaximum(Reason.EDGE, at.theta, at.value)
             if self.largest_df is not None and math.log(self.largest_df) < at.theta[-1] < math.inf:
                 at = self._evaluate(np.append(at.theta[:-1], np.inf))
