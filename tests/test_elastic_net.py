@@ -17,6 +17,7 @@ from support import quietly, world
 
 import latentreg as lr
 from latentreg.sklearn import TobitRegressor, TruncatedRegressor, log_likelihood_scorer
+from latentreg.solve.row_likelihood import RowLikelihood
 
 DATA = world()
 X = DATA[["x", "z", "w"]]
@@ -134,8 +135,6 @@ def test_the_lasso_scales_with_the_outcomes_units():
 
 
 def test_a_warm_start_reaches_the_same_fit_in_fewer_passes(monkeypatch):
-    from latentreg.solve.row_likelihood import RowLikelihood
-
     features, y, _ = few_true_slopes(100, 200)
     warm = TobitRegressor(0, alpha=5.1, l1_ratio=1, warm_start=True).fit(features, y)
     passes, evaluate = [], RowLikelihood.__call__
@@ -175,9 +174,10 @@ def test_a_category_that_is_always_censored_has_no_estimate_without_a_penalty(dr
 
 
 def test_sparse_features_have_no_maximum_where_dense_ones_have_none():
-    skewed = np.random.default_rng(0).lognormal(0, 1.2, len(X))
-    with pytest.raises(lr.EstimationError, match="lognormal"):
-        TruncatedRegressor(0).fit(sparse.csr_array(X), skewed)
+    skewed = np.random.default_rng(1).lognormal(0, 1.2, len(X))  # another seed than the features'
+    for features in (X, sparse.csr_array(X)):
+        with pytest.raises(lr.EstimationError, match="lognormal"):
+            TruncatedRegressor(0).fit(features, skewed)
     with pytest.warns(lr.LatentRegWarning, match="sigma_ is 0"):
         exact = TobitRegressor(0).fit(sparse.csr_array(X), np.maximum(1 + 2 * X.x, 0))
     assert parameters(exact) == pytest.approx([1, 2, 0, 0, 0], abs=1e-8)

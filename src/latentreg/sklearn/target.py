@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -101,7 +102,7 @@ class Target:
     def is_flagged(self) -> bool:
         return any(name in self.censoring for name in FLAG_NAMES)
 
-    @property
+    @cached_property
     def is_limited(self) -> bool:
         """Whether anything says that some values may be hidden."""
         options = self._with_options(Table.of({}, len(self.y)))[1]
