@@ -111,7 +111,7 @@ def test_a_power_outside_i_is_refused(term):
         ("y ~ x +", "Cannot read"),
         ("y ~ x | log(latent)", "Cannot absorb"),
         ("y | x ~ latent", "Cannot absorb"),
-        ("y ~ (x | latent)", "more than one part"),
+        ("y ~ x * (1 | latent)", "a term of their own"),
         ("x", "y ~ x"),
         ("y + x ~ 1", "y ~ x"),
         ("y ~ 0", "no terms"),

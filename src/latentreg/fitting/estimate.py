@@ -6,6 +6,7 @@ import numpy as np
 
 from latentreg.arrays import Array
 from latentreg.fitting.absorbed.estimate import AbsorbedEstimate
+from latentreg.fitting.mixed.known import KeptGroups
 from latentreg.fitting.solution import Integration, Solution
 from latentreg.fitting.uncertainty.choices import Influence
 from latentreg.sample.first_pass import Counts
@@ -53,6 +54,8 @@ class Estimate:
     identification: Identification | None = None
     failed_replicates: int = 0
     absorbed: AbsorbedEstimate | None = None
+    treatment_effects: dict[str, list[float]] | None = None  # in a loaded model: each one's estimate and standard error
+    group_estimates: KeptGroups = field(default_factory=KeptGroups)
     # These two are of use only beside the fit's own rows, and are not saved.
     influence: Influence = field(default_factory=Influence)
     solution: Solution | None = None

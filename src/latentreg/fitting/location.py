@@ -25,6 +25,7 @@ from latentreg.solve.newton import Maximum, NoMaximum, Reason, Search, pilot_of
 from latentreg.solve.normal_tobit import NormalTobit
 from latentreg.solve.objective import Layout, Objective, Part, RowObjective, Rows
 from latentreg.solve.penalty import Penalised
+from latentreg.solve.pilots import sharpened
 from latentreg.solve.separation import SIDED, find_separation
 
 LARGEST_DF = 1_000  # beyond this, a t law cannot be told from the normal
@@ -173,6 +174,8 @@ class Location(Model):
         search = replace(
             self.search(free, first_pass.size), escaped=partial(self.escaped, spread), watched=self._watched(first_pass)
         )
+        if self.encoder.designs[MEAN].has_intercept and self.has_sigma and not self.ridge:
+            search = replace(search, sharpen=partial(sharpened, first_pass.products[MEAN], self.encoder.outcome_origin))
         end = search.attempt(objective, start, pilot_of(objective, first_pass.rows))
         if isinstance(end, NoMaximum):
             if not self.df_escaped(end.theta):

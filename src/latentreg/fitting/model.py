@@ -7,18 +7,17 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
-import pandas as pd
 
 from latentreg.arrays import Array
 from latentreg.errors import EstimationError
+from latentreg.fitting.mixed.structure import Structure
 from latentreg.fitting.predictive import Predictive
 from latentreg.fitting.solution import Solution
 from latentreg.fitting.specification import Specification
 from latentreg.fitting.wording import Wording
-from latentreg.likelihoods.derivatives import Predictors
 from latentreg.likelihoods.location_scale import DF, MEAN, SCALE
 from latentreg.sample.batch import Batch
 from latentreg.sample.first_pass import FirstPass, Summary, parts_of
@@ -27,9 +26,11 @@ from latentreg.solve.linalg import independent_columns
 from latentreg.solve.newton import NoMaximum, Search, pilot_of
 from latentreg.solve.objective import Objective, Part, RowObjective, Rows
 from latentreg.solve.scores import Scored, scored
+from latentreg.tables.table import Source
 from latentreg.variance.covariance import Covariance
 from latentreg.variance.identification import Identification
 
+AUXILIARY = "auxiliary"  # the equation under which sigma and its like are reported
 BYTES_BESIDE_DESIGN = 24  # for each row that is kept: its outcome, side and weight
 LEAST_RESIDUAL = 1e-14  # of the outcome's variation: an exact fit starts from a sigma that is small, but not 0
 
@@ -55,14 +56,6 @@ class Solved(NamedTuple):
     covariance: Covariance
 
 
-class GroupEffects(NamedTuple):
-    """What the rows show of each group's random effect: values with their probabilities, as (points, groups)."""
-
-    keys: pd.Index
-    values: Array
-    chances: Array
-
-
 @dataclass(frozen=True)
 class Model(Predictive, ABC):
     ridge: float = field(default=0.0, kw_only=True)  # a penalty on the outcome's slopes: see `solve.penalty`
@@ -73,6 +66,7 @@ class Model(Predictive, ABC):
     assumes_error_law: ClassVar[bool] = True  # and constant variance, which the diagnostics test
     runs_on_partitions: ClassVar[bool] = True
     can_absorb: ClassVar[bool] = False  # the factors after a formula's bar
+    can_have_random_effects: ClassVar[bool] = False
 
     @classmethod
     def specified(cls, spec: Specification) -> "Model":
@@ -96,7 +90,37 @@ class Model(Predictive, ABC):
         """What its "latent" or "median" prediction is."""
         return "median" if kind == "median" else "mean"
 
+    # Reported parameters
+
+    @property
+    def reported_equations(self) -> tuple[str, ...]:
+        """Those whose coefficients are reported as they are."""
+        return tuple(self.encoder.designs)
+
+    @property
+    def auxiliary_places(self) -> list[int]:
+        """The parameters of which the auxiliary ones are functions."""
+        return [self.layout[name].start for name in self.auxiliary_of]
+
+    def auxiliary_parameters(self, theta: Array) -> dict[tuple[str, str], Any]:
+        """By equation and term. Theta may be complex."""
+        scalars = {name: theta[self.layout[name].start] for name in self.auxiliary_of}
+        return {(AUXILIARY, term): value for term, value in self.auxiliary(scalars).items()}
+
+    @property
+    def redundant_parameters(self) -> int:
+        """How many are held only because others would do their work."""
+        return 0
+
     # The first pass
+
+    def arranged_for(self, source: Source) -> "Model":
+        """The model with what the ids in the rows show of its groups."""
+        return self
+
+    def conditioned(self, batches: Blocks[Batch]) -> "Model":
+        """The model with better columns for its search, or else itself."""
+        return self
 
     @property
     def fewest_rows(self) -> int:
@@ -220,16 +244,12 @@ class Model(Predictive, ABC):
 
     # Random effects
 
+    @property
+    def random(self) -> Structure | None:
+        return None
+
     def allow_for_few_groups(
         self, first_pass: FirstPass, solution: Solution, covariance: Covariance, always: bool | None
     ) -> Covariance:
         """A model-based covariance that allows for having seen only a few groups' random effects."""
         return covariance
-
-    def group_effects(self, batches: Callable[[], Blocks[Batch]], theta: Array) -> GroupEffects | None:
-        """None for a model without random effects, which then never asks for the rows."""
-        return None
-
-    def given_effect(self, predictors: Predictors, effect: Array) -> Predictors:
-        """The predictors of rows whose group has this random effect."""
-        return predictors

@@ -14,8 +14,9 @@ class Solver(Protocol):
 class Integration(NamedTuple):
     """How random effects were integrated out."""
 
-    groups: int
-    points: tuple[int, ...]  # of the quadrature, for each kind of group
+    counts: tuple[int, ...]  # of the groups at each level, the outer one first
+    nodes: int  # the most that any group's quadrature took
+    slope_variance: float = 0.0  # what the blocks with a slope add to a row's variance, on average
 
 
 @dataclass

@@ -94,7 +94,7 @@ class Specification:
 
 def parse_equation(option: str, text: Any, has_outcome: bool = False) -> Formula:
     formula = parse(" + ".join(text) if isinstance(text, list | tuple) else text)
-    if len(formula.left) > has_outcome or formula.absorbed:
+    if len(formula.left) > has_outcome or formula.absorbed or formula.random:
         example = "works ~ z" if has_outcome else "~ z"
         raise DataError(f'{option}= takes a formula such as "{example}", not {text!r}.')
     return formula

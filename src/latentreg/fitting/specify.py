@@ -12,10 +12,12 @@ from latentreg.fitting.variance_options import VarianceChoice, sampling_of, vari
 from latentreg.formula.derived import bind_option, expressions_among, with_derived
 from latentreg.formula.design import design_of
 from latentreg.formula.expression import Expression
-from latentreg.formula.parsing import Factor, parse
+from latentreg.formula.parsing import Factor, Formula, parse
+from latentreg.formula.random_terms import groupings_of
 from latentreg.io.wanted import wanted_columns
 from latentreg.likelihoods.location_scale import MEAN, SCALE
 from latentreg.sample.absorbed import Absorbed, AbsorbedFactor
+from latentreg.sample.sampling import Sampling
 from latentreg.tables.sources import attach_arrays
 from latentreg.tables.table import Source
 
@@ -57,6 +59,8 @@ def specify(request: Request, columns: Collection[str]) -> tuple[Model, Variance
     if not 1 <= len(formula.left) <= len(kind.outcome_names):
         shape = f"{' + '.join(kind.outcome_names)} ~ x"
         raise DataError(f'lr.{request.command} needs a formula of the form "{shape}", not {request.formula!r}.')
+    if formula.random:
+        sampling = _with_groups(sampling, kind, request.command, formula)
     outcomes = tuple(Expression.bind(factor, columns) for factor in formula.left)
     designs = {MEAN: design_of(formula.terms, columns)}
     if offset is not None:
@@ -67,6 +71,16 @@ def specify(request: Request, columns: Collection[str]) -> tuple[Model, Variance
     if formula.absorbed:
         model = _absorbing(model, request.command, formula.absorbed)
     return model, variance_choice(options, sampling, model.variance_kinds)
+
+
+def _with_groups(sampling: Sampling, kind: type[Model], command: str, formula: Formula) -> Sampling:
+    if not kind.can_have_random_effects:
+        raise DataError(
+            f"lr.{command} takes no random effects; lr.tobit and lr.intreg do. Give the groups as cluster=."
+        )
+    if sampling.groupings:
+        raise DataError("Give random effects in the formula or as random_intercept=, but not both.")
+    return replace(sampling, groupings=groupings_of(formula.random))
 
 
 def _absorbing(model: Model, command: str, factors: tuple[tuple[str, ...], ...]) -> Model:

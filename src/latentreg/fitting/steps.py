@@ -12,6 +12,7 @@ from latentreg.errors import DataError, EstimationError
 from latentreg.fitting.absorbed.steps import estimate_absorbed
 from latentreg.fitting.conditioning import better_conditioned
 from latentreg.fitting.estimate import Estimate
+from latentreg.fitting.mixed.known import KeptGroups
 from latentreg.fitting.model import Model, Solved
 from latentreg.fitting.solution import Separated, Solution
 from latentreg.fitting.uncertainty.choices import estimate_uncertainty
@@ -47,6 +48,7 @@ def estimate(model: Model, source: Source, choice: VarianceChoice) -> tuple[Mode
 
 def _learn_and_estimate(model: Model, source: Source, choice: VarianceChoice) -> tuple[Model, Estimate]:
     check_source(model, source)
+    model = model.arranged_for(source)
     source = arranged(model, source)
     # After any threaded BLAS call, BLAS's idle threads spin for a while, and would take a core from ours.
     quiet_blas = nullcontext if isinstance(source, Table) and len(source) <= ONE_BLOCK_ROWS else single_threaded_blas
@@ -54,6 +56,8 @@ def _learn_and_estimate(model: Model, source: Source, choice: VarianceChoice) ->
         with quiet_blas():
             encoder, batches = model.encoder.learn(source)
             model = replace(model, encoder=encoder)
+            if (conditioned := model.conditioned(batches)) is not model:
+                model, batches = conditioned, conditioned.encoder.batches(source)
             if model.layout.size < WIDE:
                 return _estimate(model, source, batches, choice)
         return _estimate(model, source, batches, choice)
@@ -73,8 +77,8 @@ def check_source(model: Model, source: Source) -> None:
 
 
 def arranged(model: Model, source: Source) -> Source:
-    group = model.encoder.sampling.group
-    return source if group is None else source.grouped(model.encoder.columns, [group])
+    groupings = model.encoder.sampling.groupings
+    return source.grouped(model.encoder.columns, groupings[0]) if groupings else source
 
 
 def _estimate(model: Model, source: Source, batches: Blocks[Batch], choice: VarianceChoice) -> tuple[Model, Estimate]:
@@ -137,6 +141,7 @@ def _with_uncertainty(
     return replace(
         found,
         theta=uncertainty.theta,
+        group_estimates=KeptGroups(),
         covariance=uncertainty.covariance,
         variance_notes=uncertainty.notes + cautions,
         identification=identification,

@@ -45,12 +45,13 @@ def sampling_of(options: Mapping[str, Any], columns: Collection[str]) -> Samplin
         raise DataError("Give frequency_weights= or sampling_weights=, not both.")
     if len(strata := _id_columns("strata", options)) > 1:
         raise DataError(f"strata= takes one column, not {list(strata)!r}.")
+    group = column_option("random_intercept", options)
     return Sampling(
         weights=frequency or survey,
         frequency=bool(frequency),
         clusters=_id_columns("cluster", options),
         strata=strata[0] if strata else None,
-        group=column_option("random_intercept", options),
+        groupings=() if group is None else ((group,),),
         replicates=_replicate_columns(options.get("replicate_weights", ()), columns),
         subset=column_option("subset", options),
     )

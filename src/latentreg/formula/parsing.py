@@ -12,12 +12,14 @@ from formulaic.parser.algos.tokenize import tokenize
 from latentreg.errors import DataError
 from latentreg.formula.expansion import PARSER
 from latentreg.formula.habits import advice
+from latentreg.formula.random_terms import Grouping, RandomTerm, checked
 from latentreg.tables.table import EVERY_COLUMN
 
 _FORMULA: Any = formulaic.Formula
 _DOT = re.compile(r"(^|[\s~+(])\.($|[\s+\-)*:])")
-_MARK = re.compile(r"""`[^`]*`|"[^"]*"|'[^']*'|[][(){}|+^:]""")  # quoted text is one mark, whatever it holds
+_MARK = re.compile(r"""`[^`]*`|"[^"]*"|'[^']*'|[][(){}|+^:/]""")  # quoted text is one mark, whatever it holds
 _ID = re.compile(r"(C\(\s*)?(?:`(?P<quoted>[^`]+)`|(?P<plain>[^\W\d][\w.]*))(?(1)\s*\))")  # a name, perhaps in C()
+_CALLED = re.compile(r"[\w)\]`]")  # what stands before the brackets of a call
 _COLUMN_ONE = "<column 1>"  # stands in for a column named 1, which formulaic would take for the intercept
 
 
@@ -34,6 +36,7 @@ class Formula:
     left: tuple[Factor, ...]
     terms: tuple[Term, ...]  # the intercept is the empty term
     absorbed: tuple[tuple[str, ...], ...] = ()  # the factors after a bar, each as the columns that it crosses
+    random: tuple[RandomTerm, ...] = ()
 
 
 def parse(text: str, columns: Iterable[str] = ()) -> Formula:
@@ -42,21 +45,69 @@ def parse(text: str, columns: Iterable[str] = ()) -> Formula:
         raise DataError(f'A formula is text such as "y ~ x", not {type(text).__name__}.')
     regression, after_bar = split_absorbed(text)
     absorbed = () if after_bar is None else _absorbed_factors(after_bar)
+    regression, bracketed = split_random(regression)
+    random = checked([term for each in bracketed for term in _random_terms(*each)]) if bracketed else ()
     if not has_dot(regression):
         formula = _parse(regression, ())
     else:
-        ids = {name for factor in absorbed for name in factor}
+        ids = {name for factor in (*absorbed, *(term.grouping for term in random)) for name in factor}
         formula = _parse(regression, tuple(c for c in map(str, columns) if not c.startswith("<") and c not in ids))
     if not absorbed:
-        return formula
+        return Formula(formula.left, formula.terms, random=random) if random else formula
     # The effects span an intercept whether or not it is written, so factors among the regressors get contrasts.
-    return Formula(formula.left, ((), *filter(None, formula.terms)), absorbed)
+    return Formula(formula.left, ((), *filter(None, formula.terms)), absorbed, random)
 
 
 def split_absorbed(text: str) -> tuple[str, str | None]:
     """A formula's text before its bar, and after it. A bar inside brackets or quotes is not that bar."""
     before, *after = _split_outside_brackets(text, "|") if "|" in text else [text]
     return before.rstrip() if after else text, "|".join(after) if after else None
+
+
+def split_random(text: str) -> tuple[str, list[tuple[str, str, str]]]:
+    """A formula's text without its terms such as (1 + t | id), and those as what varies, the bar, and the groups."""
+    if "|" not in text:
+        return text, []
+    rest, found, start, opened, depth = "", [], 0, 0, 0
+    for mark in _MARK.finditer(text):
+        opened = opened if depth else mark.start()
+        depth += (mark[0] in "([{") - (mark[0] in ")]}")
+        if depth or mark[0] != ")" or _CALLED.search(text[:opened].rstrip()[-1:]):
+            continue
+        terms, *after = _split_outside_brackets(text[opened + 1 : mark.start()], "|")
+        if after:
+            before, beyond = text[start:opened].rstrip(), text[mark.end() :].lstrip()
+            if not before.endswith(("+", "~")) or beyond[:1] not in "+-" or "".join(after[:-1]) or len(after) > 2:
+                raise DataError(
+                    f"Cannot read {text[opened : mark.end()]}. Random effects are a term of their own, as in "
+                    '"y ~ t + (1 + t | id)". A condition with | goes inside I().'
+                )
+            found.append((terms, "|" * len(after), after[-1]))
+            rest, start = rest + before.removesuffix("+"), mark.end()
+    rest += text[start:]
+    return f"{rest} 1" if found and rest.rstrip().endswith("~") else rest, found
+
+
+def _random_terms(text: str, bar: str, groups: str) -> list[RandomTerm]:
+    formula = _parse(text, ()) if text.strip() and not has_dot(text) else Formula((), ())
+    if formula.left or not formula.terms:
+        raise DataError(f"({text}{bar}{groups}) names no term that varies. Write (1 | id), or (1 + t | id).")
+    groupings: list[Grouping] = []
+    for part in _split_outside_brackets(groups, "/"):
+        if (columns := _ids(part)) is None:
+            raise DataError(
+                f"Cannot read the groups in ({text}{bar}{groups}). Write a column of ids, as in (1 | id), or nested "
+                "ones, as in (1 | school/class). Compute any other grouping as a column."
+            )
+        groupings.append(tuple(dict.fromkeys((*(groupings[-1] if groupings else ()), *columns))))
+    blocks = [formula.terms] if bar == "|" else [(term,) for term in formula.terms]
+    return [RandomTerm(grouping, terms) for grouping in groupings for terms in blocks]
+
+
+def _ids(text: str) -> tuple[str, ...] | None:
+    """The columns in a:b or a^b, or None if that is anything else."""
+    names = [_ID.fullmatch(part.strip()) for part in _split_outside_brackets(text, "^:")]
+    return tuple(dict.fromkeys(name["quoted"] or name["plain"] for name in names if name)) if all(names) else None
 
 
 def _split_outside_brackets(text: str, separators: str) -> list[str]:
@@ -74,13 +125,11 @@ def _absorbed_factors(text: str) -> tuple[tuple[str, ...], ...]:
         return ()
     factors: dict[frozenset[str], tuple[str, ...]] = {}
     for term in _split_outside_brackets(text, "+"):
-        names = [_ID.fullmatch(part.strip()) for part in _split_outside_brackets(term, "^:")]
-        if not all(names):
+        if (columns := _ids(term)) is None:
             raise DataError(
                 f"Cannot absorb {term.strip()!r}. After the bar, write columns of ids joined by +, as in "
                 '"y ~ x | worker + firm", or crossed by ^, as in region^year. Compute any other factor as a column.'
             )
-        columns = tuple(dict.fromkeys(name["quoted"] or name["plain"] for name in names if name))
         factors.setdefault(frozenset(columns), columns)
     return tuple(factors.values())
 

@@ -70,7 +70,7 @@ class Fitted:
             own |= {"replications": None, "seed": None}
         merged = {name: value for name, value in (own | dict(options)).items() if value is not None}
         request, source = replace(self.request, options=merged).with_columns(self.source())
-        sampling = sampling_of(request.options, source.names)
+        sampling = replace(sampling_of(request.options, source.names), groupings=self.model.encoder.sampling.groupings)
         choice = variance_choice(request.options, sampling, self.model.variance_kinds)
         if self.is_group and (sampling.clusters or sampling.strata):
             raise DataError("A group's clusters and strata are counted over all groups. Give them to lr.by_group.")

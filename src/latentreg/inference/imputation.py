@@ -11,7 +11,7 @@ import pandas as pd
 from latentreg.arrays import Array
 from latentreg.errors import DataError, check_choice, warn
 from latentreg.families.limited import Distribution, Seed, generator
-from latentreg.fitting.model import GroupEffects, Model
+from latentreg.fitting.model import Model
 from latentreg.fitting.predictive import Regressors
 from latentreg.inference import absorbed
 from latentreg.inference.draws import Uniforms
@@ -19,13 +19,14 @@ from latentreg.inference.fitted import Fitted
 from latentreg.inference.matching import Matching
 from latentreg.inference.prediction import on_each_partition
 from latentreg.inference.predictor import Encoded, Predictor
+from latentreg.inference.random_effects import GroupValues
 from latentreg.inference.top_codes import TopCode, default_bound, explodes
 from latentreg.likelihoods.derivatives import Predictors
 from latentreg.likelihoods.location_scale import MEAN, SCALE
+from latentreg.likelihoods.outcome import taken
 from latentreg.sample.limits import Limits
 from latentreg.sample.recording import MISSING, Rule
 from latentreg.sample.sampling import Sampling
-from latentreg.tables.columns import group_keys
 from latentreg.tables.numeric import cell, flags, numbers
 from latentreg.tables.table import ROW_NUMBER, PerRowFunction, Source, Table
 
@@ -101,7 +102,7 @@ class FromFit:
 
     predictor: Predictor
     uniforms: Uniforms | None  # None for the conditional mean
-    intercepts: GroupEffects | None
+    groups: GroupValues | None
     thetas: Array | None = (
         None  # of several plain Tobit fits with one design; column GROUP picks each row's, and its key
     )
@@ -110,7 +111,7 @@ class FromFit:
     @property
     def has_group_effects(self) -> bool:
         """Whether a row's values depend on other rows, beyond what the parameters hold."""
-        return self.intercepts is not None or bool(self.predictor.model.absorbed)
+        return self.groups is not None or bool(self.predictor.model.absorbed)
 
     def beyond(self, predictors: Predictors, regressors: Regressors, lower: Array, upper: Array) -> Distribution:
         model = self.predictor.model
@@ -134,40 +135,35 @@ class FromFit:
         if self.thetas is not None:
             own = self.thetas[np.asarray(encoded.table[GROUP])]
             predictors = {MEAN: np.einsum("nk,nk->n", encoded.designs[MEAN].to_array(), own[:, :-1]), SCALE: own[:, -1]}
-        if self.intercepts is not None:
-            predictors, weights = self._given_group(model, encoded)
         if encoded.deviations is not None:  # the mean over the absorbed effects' draws
             predictors, weights = (
                 {**predictors, MEAN: predictors[MEAN] + encoded.deviations},
                 np.array(1 / len(encoded.deviations)),
             )
-        law = self.beyond(predictors, model.encoder.regressor_values(encoded.table), lower, upper)
+        shares = None
         if (uniforms := self.uniforms) is not None:
             if self.thetas is not None:
                 uniforms = Uniforms(uniforms.key[np.asarray(encoded.table[GROUP])])
-            return np.asarray(np.clip(law.ppf(uniforms.of(encoded.table)), -np.finfo(float).max, np.finfo(float).max))
-        mean = law.mean()
-        if not np.isfinite(mean).all():
-            raise DataError(
-                'The fitted tail is so heavy that it has no mean. Use method="draw", or bound it with upper=.'
-            )
-        return np.asarray(mean if weights is None else (weights * mean).sum(axis=0))
+            shares = uniforms.of(encoded.table)
+        if self.groups is not None:
 
-    def _given_group(self, model: Model, encoded: Encoded) -> tuple[Predictors, Array | None]:
-        """Add the group's intercept: one draw that its rows share, or else every value with its probability."""
-        assert self.intercepts is not None
-        index, nodes, chances = self.intercepts
-        keys = group_keys(encoded.table[str(model.encoder.sampling.group)])
-        groups = index.get_indexer(keys)
-        if (groups < 0).any():
-            raise DataError(
-                f"The group in {encoded.table.row(groups < 0)} has no fitted rows, so its intercept is unknown."
-            )
-        nodes, chances = nodes[:, groups], chances[:, groups]
-        if self.uniforms is not None:
-            drawn = (chances.cumsum(axis=0)[:-1] < Uniforms(self.uniforms.key // 2).at(keys)).sum(axis=0)
-            nodes = nodes[drawn, np.arange(len(keys))]
-        return model.given_effect(encoded.predictors, nodes), chances
+            def given_effects(given: Predictors, rows: Array) -> Array:
+                return _drawn_or_mean(self.beyond(given, {}, lower[rows], upper[rows]), taken(shares, rows))
+
+            return self.groups.average(encoded.table, predictors, given_effects)
+        values = _drawn_or_mean(
+            self.beyond(predictors, model.encoder.regressor_values(encoded.table), lower, upper), shares
+        )
+        return values if weights is None or shares is not None else np.asarray((weights * values).sum(axis=0))
+
+
+def _drawn_or_mean(law: Distribution, shares: Array | None) -> Array:
+    if shares is not None:
+        return np.asarray(np.clip(law.ppf(shares), -np.finfo(float).max, np.finfo(float).max))
+    mean = np.asarray(law.mean())
+    if not np.isfinite(mean).all():
+        raise DataError('The fitted tail is so heavy that it has no mean. Use method="draw", or bound it with upper=.')
+    return mean
 
 
 def fill_from(fitted: Fitted, uniforms: Uniforms | None, redraw: bool, top: TopCode = MODEL_ALONE) -> FromFit:
@@ -182,8 +178,8 @@ def fill_from(fitted: Fitted, uniforms: Uniforms | None, redraw: bool, top: TopC
         predictor = absorbed.with_one_draw(fitted, predictor, Uniforms(uniforms.key // 2).generator())
     elif model.absorbed:
         predictor = absorbed.over_draws(fitted, predictor)
-    intercepts = model.group_effects(fitted.batches, theta)
-    return FromFit(predictor, uniforms, intercepts, is_restrained=top.upper is None and explodes(model))
+    groups = None if model.random is None else GroupValues.of(fitted, theta, uniforms)
+    return FromFit(predictor, uniforms, groups, is_restrained=top.upper is None and explodes(model))
 
 
 def finish_imputation(name: str, flag: bool, frame: pd.DataFrame) -> Any:
@@ -198,7 +194,7 @@ def finish_imputation(name: str, flag: bool, frame: pd.DataFrame) -> Any:
 
 
 def needed_columns(model: Model) -> tuple[str, ...]:
-    return replace(model.encoder, sampling=Sampling(group=model.encoder.sampling.group)).columns
+    return replace(model.encoder, sampling=Sampling(groupings=model.encoder.sampling.groupings)).columns
 
 
 def completed(

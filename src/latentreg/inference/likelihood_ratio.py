@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import special
 
 from latentreg.arrays import Array
 from latentreg.errors import DataError, EstimationError, listing
-from latentreg.fitting.model import Hypothesis
+from latentreg.fitting.model import Hypothesis, Model
 from latentreg.fitting.steps import estimate
 from latentreg.fitting.variance_options import VarianceChoice
+from latentreg.formula.random_terms import Grouping
+from latentreg.inference.boundary import ONE_PARAMETER, mixture_tail, weights_between
 from latentreg.inference.fitted import Fitted
 from latentreg.inference.nesting import terms_outside
 from latentreg.inference.wald import TestResult, from_statistic, wald_of_zero, without_std_error
@@ -26,6 +27,7 @@ EXACT_MOMENTS = 3  # the first figures of a fingerprint, which describe the exac
 NO_GAIN = 1e-9  # a statistic this small says that the estimate is on its boundary
 SAME_SUMS = 1e-9  # sums over the same rows agree to this, in whatever order they were added
 SEARCH_ERROR = 1e-6  # a larger model's log-likelihood can fall short of a nested one's by no more
+QUADRATURE_ERROR = 2e-6  # and by this for each group whose effects were integrated out
 RESTRICTED_TOLERANCE = 1e-12  # tighter than a fit's, because a small statistic is a difference of two large sums
 
 
@@ -47,7 +49,11 @@ def require_likelihood(fitted: Fitted, what: str) -> None:
 def parameter_count(fitted: Fitted) -> int:
     """Every coefficient that was not omitted, and every scalar, even those that ran to infinity or to a boundary."""
     absorbed = fitted.estimate.absorbed
-    return int(np.count_nonzero(~fitted.estimate.omitted)) + (0 if absorbed is None else sum(absorbed.free_effects))
+    return (
+        int(np.count_nonzero(~fitted.estimate.omitted))
+        - fitted.model.redundant_parameters
+        + (0 if absorbed is None else sum(absorbed.free_effects))
+    )
 
 
 def observations(fitted: Fitted) -> int:
@@ -56,14 +62,13 @@ def observations(fitted: Fitted) -> int:
 
 
 def _likelihood_ratio(
-    name: str, null: str, gain: float, df: int, covariance: Covariance, tested: Array | None
+    name: str, null: str, gain: float, df: int, covariance: Covariance, tested: Array, weights: Array
 ) -> TestResult:
-    """`tested` is a mask of the larger fit's parameters that the null removes, or None for one on its boundary."""
+    """`tested` is a mask of the larger fit's parameters that the null removes. `weights` are for any boundary."""
     test = TestResult.chi_squared(name, null, "LR chi2", max(2 * gain, 0.0), df)
-    if tested is None:
-        # With one parameter on its boundary, the statistic is an even mixture of chi2(df - 1) and chi2(df).
-        lesser = special.chdtrc(df - 1, test.statistic) if df > 1 else float(test.statistic < NO_GAIN)
-        return replace(test, method="LR chibar2", p_value=float(test.p_value + lesser) / 2)
+    if len(weights) > 1:
+        statistic = 0.0 if test.statistic < NO_GAIN else test.statistic
+        return replace(test, method="LR chibar2", p_value=mixture_tail(statistic, df, weights))
     left = covariance.df
     if covariance.between is not None and tested.any():
         left = covariance.joint_df(np.eye(len(tested))[tested])
@@ -100,23 +105,47 @@ def likelihood_ratio_test(one: Fitted, other: Fitted) -> TestResult:
     )
     same_law = inner == outer or becomes_normal or (outer.estimates_shape and replace(inner, shape=None) == outer)
     df, gain = parameter_count(large) - parameter_count(small), large.estimate.loglik - small.estimate.loglik
-    groups = [fitted.model.encoder.sampling.group for fitted in (small, large)]
-    if not df or gain < -SEARCH_ERROR or not same_law or groups[0] not in (None, groups[1]):
+    weights = weights_between(small.model, large.model, _same_groupings(small, large))
+    error = QUADRATURE_ERROR * large.estimate.integration.counts[-1] if large.estimate.integration else 0.0
+    if not df or gain < -SEARCH_ERROR - error or not same_law or weights is None or len(weights) > df + 1:
         raise DataError("Neither fit is a special case of the other. Compare their aic or bic instead.")
     if strays := terms_outside(small, large):
         raise DataError(
             f"Neither fit is a special case of the other: the larger one's terms cannot make {listing(strays)}. "
             "Compare their aic or bic instead."
         )
-    on_boundary = becomes_normal or groups[0] != groups[1]
+    if becomes_normal:
+        weights = ONE_PARAMETER
+    elif gain < error and _free_count(large) <= _free_count(small):  # what the larger fit adds has vanished
+        gain = 0.0
     added = np.zeros(large.model.layout.size, dtype=bool)
     added[large.model.layout[MEAN]] = ~np.isin(
         large.model.encoder.designs[MEAN].names, small.model.encoder.designs[MEAN].names
     )
-    tested = None if on_boundary else added & large.estimate.free
+    tested = added & large.estimate.free
     return _likelihood_ratio(
-        "Likelihood-ratio test", "the smaller model holds", gain, df, large.estimate.covariance, tested
+        "Likelihood-ratio test", "the smaller model holds", gain, df, large.estimate.covariance, tested, weights
     )
+
+
+def _free_count(fitted: Fitted) -> int:
+    return int(np.count_nonzero(fitted.estimate.free))
+
+
+def _same_groupings(small: Fitted, large: Fitted) -> dict[Grouping, Grouping]:
+    """The larger fit's name for each grouping of the smaller: class is school:class, if it has as many groups."""
+    if small.estimate.integration is None or large.estimate.integration is None:
+        return {}
+    inner, outer = (
+        list(zip(fitted.model.encoder.sampling.groupings, found.counts, strict=True))
+        for fitted, found in ((small, small.estimate.integration), (large, large.estimate.integration))
+    )
+    return {
+        one: other
+        for one, count in inner
+        for other, other_count in outer
+        if count == other_count and (set(one) <= set(other) or set(other) <= set(one))
+    }
 
 
 def fingerprint(fitted: Fitted) -> tuple[int, Array]:
@@ -144,8 +173,9 @@ def _fingerprint_of_block(rule: Any, batch: Batch) -> tuple[Array, Array]:
 
 def model_tests(fitted: Fitted) -> list[TestResult]:
     """The overall test, and those that the model names."""
-    design, slopes = fitted.model.encoder.designs[MEAN], fitted.model.layout.mask(MEAN)
-    slopes[0] = not design.has_intercept
+    layout, equations = fitted.model.layout, fitted.model.outcome_equations
+    slopes = layout.mask(*equations)
+    slopes[[layout[name].start for name in equations]] = not fitted.model.encoder.designs[MEAN].has_intercept
     null, untestable = "all slopes are 0", slopes & without_std_error(fitted)
     if untestable.any():
         null, slopes = "all slopes that have a standard error are 0", slopes & ~untestable
@@ -167,12 +197,18 @@ def _model_test(fitted: Fitted, hypothesis: Hypothesis) -> TestResult:
         except EstimationError:
             pass  # the null model has no maximum, which leaves Wald's test or none
         else:
-            return _likelihood_ratio(
-                name, null, gain, df, covariance, None if hypothesis.boundary else np.zeros(0, bool)
-            )
+            weights = _null_weights(fitted.model, hypothesis)
+            return _likelihood_ratio(name, null, gain, df, covariance, np.zeros(0, bool), weights)
     if hypothesis.zero is None:
         return TestResult.unavailable(name, null, "LR chi2")
     return wald_of_zero(fitted, name, null, hypothesis.zero)
+
+
+def _null_weights(model: Model, hypothesis: Hypothesis) -> Array:
+    if not hypothesis.boundary:
+        return np.ones(1)
+    weights = weights_between(hypothesis.nested, model, {}) if hypothesis.nested and model.random else None
+    return ONE_PARAMETER if weights is None else weights
 
 
 def _gain_over_null(fitted: Fitted, hypothesis: Hypothesis, source: Source) -> tuple[float, int]:

@@ -20,7 +20,9 @@ CONSTANT = Design(((),), {})
 
 def terms_outside(small: Fitted, large: Fitted) -> list[str]:
     """The smaller fit's terms that the larger one's cannot reproduce."""
-    inner, outer = dict(small.model.encoder.designs), dict(large.model.encoder.designs)
+    inner, outer = (
+        {name: model.encoder.designs[name] for name in model.reported_equations} for model in (small.model, large.model)
+    )
     if INDEX in outer:  # a Tobit's one equation stands for both parts of a two-part model
         inner.setdefault(INDEX, inner[MEAN])
     if SCALE in inner or SCALE in outer:

@@ -9,13 +9,12 @@ from scipy import sparse, special
 
 from latentreg.arrays import Array, DenseOrSparse, PerRow
 from latentreg.fitting.estimate import Estimate
-from latentreg.fitting.model import Model
+from latentreg.fitting.model import AUXILIARY, Model
 from latentreg.fitting.parameterised import Range
 from latentreg.solve.linalg import as_dense
 from latentreg.variance.covariance import critical_value, forms_of
 from latentreg.variance.identification import Widening
 
-AUXILIARY = "auxiliary"
 COMPLEX_STEP = 1e-30  # a complex step: the imaginary part of f(x + ih) / h is f'(x), to the last digit
 
 
@@ -56,17 +55,17 @@ class Parameters:
         self.equations: list[str] = []
         self.terms: list[str] = []
         positions: list[int] = []
-        for name, design in model.encoder.designs.items():
-            place = layout[name]
+        for name in model.reported_equations:
+            design, place = model.encoder.designs[name], layout[name]
             shown = np.flatnonzero(~estimate.omitted[place]).tolist()
             self.equations += [model.label(name)] * len(shown)
             self.terms += [design.names[at] for at in shown]
             positions += [place.start + at for at in shown]
         self.positions = np.array(positions, dtype=int)
         auxiliary, self._auxiliary_gradients = self._auxiliary(estimate.theta)
-        self.equations += [AUXILIARY] * len(auxiliary)
-        self.terms += list(auxiliary)
-        self.outcome = slice(0, self.equations.count("outcome"))
+        self.equations += [equation for equation, _ in auxiliary]
+        self.terms += [term for _, term in auxiliary]
+        self.outcome = slice(0, sum(self.equations.count(model.label(name)) for name in model.outcome_equations))
         # An unbounded coefficient has an arbitrary value here. It cancels from any combination that is determined.
         self.solution: Array = np.concatenate((model.natural(estimate.theta)[self.positions], list(auxiliary.values())))
         unbounded = np.concatenate((estimate.unbounded[self.positions], np.zeros(len(auxiliary), dtype=bool)))
@@ -87,16 +86,15 @@ class Parameters:
                 diagonal[layout[name].start] = intercept @ matrix[layout[name], layout[name]] @ intercept
         return np.concatenate((diagonal[self.positions], forms_of(self._auxiliary_gradients)(matrix)))
 
-    def _auxiliary(self, theta: Array) -> tuple[dict[str, float], Array]:
+    def _auxiliary(self, theta: Array) -> tuple[dict[tuple[str, str], float], Array]:
         model = self._model
-        places = {name: model.layout[name].start for name in model.auxiliary_of}
-        scalars: dict[str, Any] = {name: theta[at] for name, at in places.items()}
-        values = {term: float(value) for term, value in model.auxiliary(scalars).items()}
-        gradients = np.zeros((len(values), len(theta)))
-        for name, at in places.items():
+        values = {name: float(value) for name, value in model.auxiliary_parameters(theta).items()}
+        gradients, moved = np.zeros((len(values), len(theta))), theta.astype(complex)
+        for at in model.auxiliary_places:
             if self._estimate.free[at]:
-                moved = model.auxiliary(scalars | {name: theta[at] + COMPLEX_STEP * 1j})
-                gradients[:, at] = [np.imag(value) / COMPLEX_STEP for value in moved.values()]
+                moved.imag[at] = COMPLEX_STEP
+                gradients[:, at] = [np.imag(each) / COMPLEX_STEP for each in model.auxiliary_parameters(moved).values()]
+                moved.imag[at] = 0
         return values, gradients
 
     def value(self, term: str) -> float | None:
@@ -179,10 +177,13 @@ class Parameters:
                 )
         return {"equation": self.equations, "term": self.terms, **columns}
 
+    @property
+    def outcome_terms(self) -> list[str]:
+        """With two outcome equations, each name says which: `outcome 1.educ`."""
+        return (self.terms if len(self._model.outcome_equations) == 1 else self.labels)[self.outcome]
+
     def series(self, values: Array, name: str) -> pd.Series:
-        return pd.Series(
-            values[self.outcome], _term_index(tuple(self.terms[self.outcome])).view(), name=name, copy=True
-        )
+        return pd.Series(values[self.outcome], _term_index(tuple(self.outcome_terms)).view(), name=name, copy=True)
 
     @cached_property
     def labels(self) -> list[str]:

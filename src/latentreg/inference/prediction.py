@@ -206,7 +206,7 @@ def distribution(fitted: Fitted, data: Any, left: Any, right: Any) -> Any:
             "A distribution holds arrays in memory. With Dask, use predict(), or pass one partition as data=."
         )
     frame = source.per_row(
-        partial(_linear_predictors, predictor), predictor.columns, dict.fromkeys(predictor.equations, float)
+        partial(_linear_predictors, predictor), predictor.columns, dict.fromkeys(predictor.per_row, float)
     )
     predictors = model.layout.predictors(predictor.theta, {}) | {name: frame[name].to_numpy() for name in frame}
     return model.distribution(predictors, limits.values(source.take(slice(0, len(source)))))
@@ -214,4 +214,4 @@ def distribution(fitted: Fitted, data: Any, left: Any, right: Any) -> Any:
 
 def _linear_predictors(predictor: Predictor, table: Table) -> dict[str, Array]:
     encoded = predictor.encode(table)
-    return {name: spread_over(table, encoded.table, encoded.predictors[name]) for name in predictor.equations}
+    return {name: spread_over(table, encoded.table, encoded.predictors[name]) for name in predictor.per_row}

@@ -40,7 +40,8 @@ def profile_intervals(fitted: Fitted, terms: str | Sequence[str] | None, level: 
     with np.errstate(all="ignore"):
         at = objective(result.maximum, True)
     top = Maximum(result.maximum, at.value, at.information, at.gradient)
-    search = replace(model.search(result.free, size), tolerance=TOLERANCE)
+    search = model.search(result.free, size)
+    search = replace(search, tolerance=max(search.tolerance, TOLERANCE))
     floors = [top.value - result.covariance.profile_cutoff(level, gradient) / 2 for gradient in gradients]
     branches: list[Branch] = []
     if isinstance(model, Branching):
@@ -51,7 +52,14 @@ def profile_intervals(fitted: Fitted, terms: str | Sequence[str] | None, level: 
         rays = [_Ray(objective, search, sign * gradient, floor) for sign in (-1, 1)]
         low, high = (_reported(fitted, name, ray.furthest(top, above)) for ray in rays)
         is_auxiliary = parameters.labels.index(name) >= len(parameters.positions)
-        ends.append([max(low, 0) if is_auxiliary and model.range_of(name) is Range.POSITIVE else low, high])
+        ends.append(
+            [
+                max(low, 0)
+                if is_auxiliary and model.range_of(parameters.terms[parameters.labels.index(name)]) is Range.POSITIVE
+                else low,
+                high,
+            ]
+        )
     return pd.DataFrame(ends, pd.Index(names, name="term"), ["conf_low", "conf_high"])
 
 

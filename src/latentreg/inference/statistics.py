@@ -24,6 +24,8 @@ def r_squared(fitted: Fitted) -> float:
     """var(x'b) / (var(x'b) + var(error)): the share of the latent outcome's variance that the regressors explain."""
     model, explained = fitted.model, max(fitted.estimate.explained_variance, 0)
     error = model.error_variance(sigma(fitted), model.layout.predictors(fitted.estimate.theta, {}))
+    if fitted.estimate.integration is not None:
+        error += fitted.estimate.integration.slope_variance
     return float(explained / (explained + error))
 
 

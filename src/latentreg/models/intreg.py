@@ -8,12 +8,12 @@ from latentreg.fitting.model import Model
 from latentreg.fitting.specification import Specification
 from latentreg.fitting.truncation import with_truncation
 from latentreg.fitting.wording import BRACKETED
-from latentreg.models.random_intercept import RandomIntercept
+from latentreg.models.mixed import with_random_effects
 from latentreg.sample.brackets import Brackets, given_brackets
 from latentreg.sample.recording import Intervals
 
 
-def _rule(spec: Specification) -> Intervals:
+def interval_rule(spec: Specification) -> Intervals:
     option, (first, *others) = spec.options.get("brackets"), spec.outcomes
     if others:
         if option is not None:
@@ -32,14 +32,13 @@ class IntervalRegression(CensoredLocation):
     title = "Interval regression"
     wording = BRACKETED
     can_absorb = True
+    can_have_random_effects = True
     outcome_names = ("lower", "upper")
 
     @classmethod
     def specified(cls, spec: Specification) -> Model:
-        encoder = spec.encoder(with_truncation(_rule(spec), spec))
-        if spec.sampling.group:
-            return RandomIntercept(encoder, spec.normal_family, without_effects=cls)
-        return cls(encoder, spec.family)
+        encoder = spec.encoder(with_truncation(interval_rule(spec), spec))
+        return with_random_effects(cls, encoder, spec)
 
     def facts(self) -> dict[str, str]:
         rule = self.encoder.rule

@@ -7,7 +7,7 @@ from latentreg.fitting.model import Model
 from latentreg.fitting.specification import Specification
 from latentreg.fitting.truncation import with_truncation
 from latentreg.fitting.wording import CENSORED
-from latentreg.models.random_intercept import RandomIntercept
+from latentreg.models.mixed import with_random_effects
 
 
 @dataclass(frozen=True)
@@ -15,10 +15,9 @@ class Tobit(CensoredLocation):
     title = "Censored (Tobit) regression"
     wording = CENSORED
     can_absorb = True
+    can_have_random_effects = True
 
     @classmethod
     def specified(cls, spec: Specification) -> Model:
         encoder = spec.encoder(with_truncation(spec.censoring, spec))
-        if spec.sampling.group:
-            return RandomIntercept(encoder, spec.normal_family, without_effects=cls)
-        return cls(encoder, spec.family)
+        return with_random_effects(cls, encoder, spec)

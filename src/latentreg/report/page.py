@@ -150,6 +150,8 @@ class _Sections:
         table = margins.marginal_effects(self.fitted, Target(kind), margins.Averaging(), None, LEVEL)
         outcome = f"the median of {self._rule.name}" if kind == "median" else self._rule.name
         subject = "as it gets recorded" if kind == "observed" else "without any limit"
+        if kind == "probability":
+            outcome, subject = f"the {self.fitted.model.wording.chance}", "for everyone"
         words = (
             f"The average change in {outcome}, {subject}, for one more unit of each variable, or for a change of "
             "category."
@@ -159,6 +161,8 @@ class _Sections:
     def _diagnostics(self) -> list[str]:
         if self.fitted.model.absorbed:
             return [_paragraph("Its assumptions are not tested beside absorbed effects. See the plots.", "note")]
+        if self.fitted.model.random is not None and self.fitted.model.random.has_slopes:
+            return [_paragraph("Its assumptions are not tested beside random slopes. See the plots.", "note")]
         diagnosis = diagnose(self.fitted, "expected")
         advice = "".join(f"<li>{escape(printable(self.reword(line)))}</li>" for line in diagnosis.advice)
         table = [_frame(diagnosis.tidy().drop(columns=["method", "df"]))] if diagnosis.tests else []

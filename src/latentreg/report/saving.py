@@ -22,10 +22,12 @@ from latentreg.formula.design import Basis, Design
 from latentreg.formula.expression import Expression, SavedNames
 from latentreg.formula.factors import Categories
 from latentreg.formula.parsing import Factor
+from latentreg.inference.averages.treatment_effects import saved_treatment_effects
 from latentreg.inference.fitted import Fitted
 from latentreg.inference.wald import TestResult
 from latentreg.io.output import FilePath, write_text
 from latentreg.report.saved_effects import loaded_effects, saved_effects
+from latentreg.report.saved_groups import loaded_groups, saved_groups
 from latentreg.sample.first_pass import Counts
 from latentreg.sample.limits import Closeness, Limits
 from latentreg.solve.separation import Separation
@@ -118,6 +120,7 @@ def _from_cells(cells: dict[str, Any], size: int) -> DenseOrSparse:
 
 def _saved_covariance(covariance: Covariance) -> dict[str, Any]:
     saved = {name: getattr(covariance, name) for name in _COVARIANCE_FIELDS} | {"matrix": _packed(covariance.matrix)}
+    saved["clusters"] = covariance.clusters
     if covariance.between is not None:
         saved["between"] = {"matrix": _packed(covariance.between.matrix), "df": covariance.between.df}
     if (unseen := covariance.unseen) is not None:
@@ -132,7 +135,7 @@ def _loaded_covariance(saved: dict[str, Any], free: Array) -> Covariance:
     if "unseen" in saved:
         directions, information = (_from_cells(saved["unseen"][name], size) for name in ("directions", "information"))
         unseen = Unseen(directions, information, free)
-    plain = {name: saved[name] for name in _COVARIANCE_FIELDS}
+    plain = {name: saved[name] for name in _COVARIANCE_FIELDS} | {"clusters": saved.get("clusters", {})}
     return Covariance(_unpacked(saved["matrix"], size), between=between, unseen=unseen, **plain)
 
 
@@ -142,6 +145,14 @@ def _loaded_identification(saved: dict[str, Any] | None) -> Identification | Non
     form = None if saved["reduced_form"] is None else ReducedForm(**saved["reduced_form"])
     statistics = tuple(Statistic(*each) for each in saved["statistics"])
     return replace(Identification(**saved), reduced_form=form, statistics=statistics)
+
+
+def _loaded_integration(saved: list[Any] | None) -> Integration | None:
+    if saved is None:
+        return None
+    if isinstance(saved[0], int):  # from before nested groups: their number, and the points for each kind of group
+        return Integration((saved[0],), max(saved[1]))
+    return Integration(tuple(saved[0]), *saved[1:])
 
 
 def save(fitted: Fitted, tests: Sequence[TestResult], path: FilePath) -> None:
@@ -189,11 +200,13 @@ def content_of(fitted: Fitted, tests: Sequence[TestResult]) -> dict[str, Any]:
             "limits": [result.limits.left, result.limits.right],
         },
         "absorbed": saved_effects(fitted),
+        "random_effects": saved_groups(fitted),
+        "treatment_effects": saved_treatment_effects(fitted),
         "tests": [asdict(test) for test in tests],
     }
-    content = encoded(content)
-    rebuild(_decoded(content))  # never write what could not be read
-    return content
+    strict: dict[str, Any] = encoded(content)
+    rebuild(_decoded(strict))  # never write what could not be read
+    return strict
 
 
 def write(content: dict[str, Any], path: FilePath) -> None:
@@ -245,13 +258,16 @@ def rebuild(content: dict[str, Any]) -> tuple[Fitted, list[TestResult]]:
     )
     encoder = replace(encoder, rule=rule, designs=designs, separations=separations, absorbed=absorbed)
     model = replace(model, encoder=replace(encoder, outcome_origin=outcome["origin"]))
+    model, groups = loaded_groups(model, content.get("random_effects"))
     saved, size = content["estimate"], model.layout.size
     if any(saved[name].shape != (size,) for name in ("theta", "maximum", "free", "omitted", "unbounded")):
         raise ValueError("the estimates do not match the formula")
     result = Estimate(
         covariance=_loaded_covariance(saved["covariance"], saved["free"]),
         blind_spots={name: BlindSpots(**spots) for name, spots in saved["blind_spots"].items()},
-        integration=saved["integration"] and Integration(saved["integration"][0], tuple(saved["integration"][1])),
+        integration=_loaded_integration(saved["integration"]),
+        group_estimates=groups,
+        treatment_effects=content.get("treatment_effects"),
         counts=Counts(**saved["counts"]),
         identification=_loaded_identification(saved["identification"]),
         limits=Limits.of(*saved["limits"]),
@@ -282,10 +298,6 @@ def _from_version_1(content: dict[str, Any]) -> dict[str, Any]:
         design["basis"] = None
     content["outcome"]["closeness"] = {}
     return content | {"expressions": {}}
-
-
-def load(path: FilePath) -> tuple[Fitted, list[TestResult]]:
-    return read(path, rebuild)
 
 
 def read(path: FilePath, build: Callable[[dict[str, Any]], Loaded]) -> Loaded:

@@ -8,10 +8,12 @@ import numpy as np
 
 from latentreg.declaration import declared
 from latentreg.errors import printable
+from latentreg.fitting.model import AUXILIARY
 from latentreg.fitting.parameterised import Range
 from latentreg.fitting.wording import Wording
+from latentreg.formula.random_terms import name_of
+from latentreg.inference.averages.treatment_effects import own_treatment_effects
 from latentreg.inference.fitted import Fitted
-from latentreg.inference.parameters import AUXILIARY
 from latentreg.inference.ratios import log_of_base
 from latentreg.inference.statistics import information_criteria, r_squared
 from latentreg.inference.wald import TestResult
@@ -35,6 +37,7 @@ def counts_text(fitted: Fitted, words: Wording | None = None) -> str:
         (counts.right, words.right),
         (counts.bracketed, words.bracketed),
         (counts.unselected, words.unselected),
+        (counts.treated, "treated" if fitted.model.treatment else None),
     )
     shown = ", ".join(f"{count:,} {name}" for count, name in kinds if name is not None)
     return f"{counts.total:,} ({shown})" if shown else f"{counts.total:,}"
@@ -68,6 +71,14 @@ def _absorbed_texts(fitted: Fitted) -> dict[str, str]:
     return texts | {"Corrections": ", ".join(fitted.estimate.covariance.corrections)}
 
 
+def _groups_text(fitted: Fitted) -> str:
+    if (integration := fitted.estimate.integration) is None:
+        return ""
+    levels = zip(integration.counts, fitted.model.encoder.sampling.groupings, strict=True)
+    groups = " and ".join(f"{count:,} of {name_of(grouping)}" for count, grouping in levels)
+    return f"{groups}, up to {integration.nodes:,} quadrature points" if integration.nodes else groups
+
+
 def _reference_text(covariance: Covariance, with_corrections: bool) -> str:
     """The reference distribution, and any correction for a small sample."""
     if covariance.df == np.inf:
@@ -95,7 +106,7 @@ def _logarithms_text(fitted: Fitted, as_ratios: bool) -> str:
 def facts(fitted: Fitted, as_ratios: bool = False) -> dict[str, str]:
     """What was fitted, and to which rows."""
     model, result, options = fitted.model, fitted.estimate, fitted.request.options
-    family, sampling, integration = model.family, model.encoder.sampling, result.integration
+    family, sampling = model.family, model.encoder.sampling
     known = declared(fitted.request.command).options
     equations = [name for name, option in known.items() if option.form in (Form.FORMULA, Form.TERMS)]
     found = {
@@ -109,8 +120,7 @@ def facts(fitted: Fitted, as_ratios: bool = False) -> dict[str, str]:
         "Observations": counts_text(fitted),
         "Rows left out": _left_out_text(result.counts.left_out),
         **_absorbed_texts(fitted),
-        "Groups": integration
-        and f"{integration.groups:,} of {sampling.group}, up to {max(integration.points)} quadrature points",
+        "Groups": _groups_text(fitted),
         "Weights": sampling.weights and f"{sampling.weights} ({'frequency' if sampling.frequency else 'sampling'})",
         "Standard errors": result.covariance.description,
         "Tests": _reference_text(result.covariance, not model.absorbed),
@@ -152,27 +162,31 @@ def parameter_rows(fitted: Fitted, level: float, as_ratios: bool = False, rest: 
     several = len(set(columns["equation"]) - {AUXILIARY}) > 1
     for equation in dict.fromkeys(columns["equation"]):
         members = np.flatnonzero(equations == equation)
-        if as_ratios and equation == "outcome":
-            rows.append(["outcome, as ratios" if several else "as ratios", *[""] * 6])
+        if as_ratios and equation in map(fitted.model.label, fitted.model.outcome_equations):
+            rows.append([f"{equation}, as ratios" if several else "as ratios", *[""] * 6])
         elif several or equation == AUXILIARY:
             rows.append([printable(_HEADINGS.get(equation, equation)), *[""] * 6])
         for at in members[:MOST_ROWS]:
             term = columns["term"][at]
             estimate, error, z, p, low, high = (columns[name][at] for name in list(columns)[2:])
-            if equation == AUXILIARY and fitted.model.range_of(term) in (Range.POSITIVE, Range.SHARE):
+            is_coefficient = at < len(fitted.parameters.positions)
+            if not is_coefficient and fitted.model.range_of(term) in (Range.POSITIVE, Range.SHARE):
                 z = p = np.nan  # zero is not a value that these can take, or is on their boundary
             indent = "  " if several and equation != AUXILIARY else ""
-            figures = [
-                number_text(error),
-                "" if np.isnan(z) else f"{z:.2f}",
-                p_value_text(p),
-                number_text(low),
-                number_text(high),
-            ]
-            rows.append([indent + printable(term), number_text(estimate) or "unbounded", *figures])
+            figures = _figures(error, z, p, low, high)
+            missing = "unbounded" if is_coefficient or equation == AUXILIARY else "undefined"
+            rows.append([indent + printable(term), number_text(estimate) or missing, *figures])
         if len(members) > MOST_ROWS:
             rows.append([f"... {len(members) - MOST_ROWS:,} {rest}", *[""] * 6])
+    if fitted.model.treatment and (effects := own_treatment_effects(fitted, level)) is not None:
+        rows.append([f"effect of {printable(fitted.model.treatment.column)}", *[""] * 6])
+        for name, estimate, *figures in effects.itertuples(index=False):
+            rows.append([f"  {name}", number_text(estimate) or "undetermined", *_figures(*figures)])
     return rows
+
+
+def _figures(error: float, z: float, p: float, low: float, high: float) -> list[str]:
+    return [number_text(error), "" if np.isnan(z) else f"{z:.2f}", p_value_text(p), number_text(low), number_text(high)]
 
 
 def summary(

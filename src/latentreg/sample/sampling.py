@@ -6,6 +6,8 @@ import numpy as np
 
 from latentreg.arrays import Array
 from latentreg.errors import DataError
+from latentreg.formula.random_terms import Grouping, name_of
+from latentreg.solve.scores import combined_key
 from latentreg.tables.columns import group_keys, missing_mask
 from latentreg.tables.numeric import cell, numbers
 from latentreg.tables.table import Table
@@ -17,7 +19,7 @@ class Sampling:
     frequency: bool = False  # weights count repeated rows
     clusters: tuple[str, ...] = ()
     strata: str | None = None
-    group: str | None = None  # rows that share a random intercept
+    groupings: tuple[Grouping, ...] = ()  # of the rows that share random effects, the outer one first
     replicates: tuple[str, ...] = ()
     subset: str | None = None  # true in the rows to fit
 
@@ -27,13 +29,22 @@ class Sampling:
         return bool(self.clusters or self.strata or (self.weights and not self.frequency))
 
     @property
+    def group(self) -> str | None:
+        """The name of the outermost groups that share random effects."""
+        return name_of(self.groupings[0]) if self.groupings else None
+
+    @property
+    def group_columns(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(name for grouping in self.groupings for name in grouping))
+
+    @property
     def units(self) -> tuple[str, ...]:
-        """The ids of what was sampled. Rows that share a random intercept are the least that a cluster can be."""
+        """The ids of what was sampled. Rows that share random effects are the least that a cluster can be."""
         return self.clusters or ((self.group,) if self.group else ())
 
     @property
     def identifiers(self) -> tuple[str, ...]:
-        return tuple(name for name in (*self.clusters, self.strata, self.group) if name is not None)
+        return tuple(name for name in (*self.clusters, self.strata, *self.group_columns) if name is not None)
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -60,4 +71,4 @@ class Sampling:
                     f"Column {name!r} has no value in {table.row(gaps)}. Give the row an id, or leave it out."
                 )
             keys[name] = group_keys(table[name])
-        return keys
+        return keys | {name_of(each): combined_key([keys[name] for name in each]) for each in self.groupings}

@@ -101,6 +101,7 @@ class Covariance:
     # Their intervals, and draws of them, are centred on the estimate plus this.
     shortfalls: dict[int, float] = field(default_factory=dict)
     unseen: Unseen | None = None
+    clusters: dict[str, int] = field(default_factory=dict)  # how many a sandwich counted, by column
 
     def centre(self, theta: Array) -> Array:
         centre = theta.copy()

@@ -160,6 +160,7 @@ class _Job:
             matrix, corrections = self._between_rows(bread, meats[0])
         df = min(meat.df for meat in meats) if sampling.units or sampling.strata else np.inf
         found = self._result(matrix, sandwich_description(sampling, meats), corrections, df, unseen)
+        found = replace(found, covariance=replace(found.covariance, clusters=cluster_counts(sampling, meats)))
         return replace(found, influence=Influence(census, bread), notes=[REPAIRED] if repaired else [])
 
     def _between_rows(self, bread: Solver, meat: Meat) -> tuple[Array, list[str]]:
@@ -229,8 +230,12 @@ class _Job:
         return replace(found, influence=influence, notes=refits.notes, failed_replicates=refits.failures)
 
 
+def cluster_counts(sampling: Sampling, meats: list[Meat]) -> dict[str, int]:
+    return {name: int(meat.units) for name, meat in zip(sampling.units, meats, strict=False)}
+
+
 def sandwich_description(sampling: Sampling, meats: list[Meat]) -> str:
-    sizes = [f"{name} ({meat.units:,})" for name, meat in zip(sampling.units, meats, strict=False)]
+    sizes = [f"{name} ({count:,})" for name, count in cluster_counts(sampling, meats).items()]
     description = "clustered by " + " and ".join(sizes) if sizes else "robust"
     return f"{description}, within strata of {sampling.strata}" if sampling.strata else description
 

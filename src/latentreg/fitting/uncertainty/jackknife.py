@@ -16,6 +16,7 @@ from latentreg.fitting.model import Model
 from latentreg.fitting.solution import Solution
 from latentreg.fitting.uncertainty.small_sample import outcome_curvatures
 from latentreg.likelihoods.location_scale import MEAN
+from latentreg.likelihoods.selection import INDEX
 from latentreg.sample.batch import Batch, whole_groups
 from latentreg.sample.first_pass import FirstPass, parts_of
 from latentreg.solve.blocks import Blocks, LocalBlocks, add
@@ -73,7 +74,8 @@ def leveraged_scores(model: Model, first_pass: FirstPass, solution: Solution) ->
     gram = first_pass.batches.sum(partial(_weighted_gram, model, solution.theta))
     inverse = np.zeros((len(columns),) * 2)
     inverse[np.ix_(columns, columns)] = Cholesky(submatrix(gram, columns)).inverse()
-    return first_pass.batches.map(partial(_leveraged, model, solution.theta, inverse))
+    treated = first_pass.counts.treated / first_pass.counts.total
+    return first_pass.batches.map(partial(_leveraged, model, solution.theta, inverse, treated))
 
 
 def _weighted_gram(model: Model, theta: Array, batch: Batch) -> DenseOrSparse:
@@ -84,7 +86,7 @@ def _weighted_gram(model: Model, theta: Array, batch: Batch) -> DenseOrSparse:
     return total
 
 
-def _leveraged(model: Model, theta: Array, inverse: Array, batch: Batch) -> Scored:
+def _leveraged(model: Model, theta: Array, inverse: Array, treated: float, batch: Batch) -> Scored:
     found: Scored = []
     for piece in batch.pieces:
         if MEAN not in piece.equations:
@@ -94,7 +96,10 @@ def _leveraged(model: Model, theta: Array, inverse: Array, batch: Batch) -> Scor
             leverage = weights * rows.designs[MEAN].bilinear(inverse, rows.designs[MEAN])
             if model.encoder.sampling.frequency:  # one of the row's copies is left out
                 leverage = leverage / rows.weights
+            if len(model.outcome_equations) > 1:  # a row leans on its own regime, which has only a share of the rows
+                leverage = leverage / np.where(rows.recorded.regressors[INDEX] > 0, treated, 1 - treated)
             growth = 1 / (1 - LEFT_OUT * np.minimum(leverage, 1))
             for part, first in scored(model.layout, theta, model.parts(rows.numbered())):
-                found.append((part, first | {MEAN: first[MEAN] * growth[part.place_numbers]}))
+                own = first.keys() & model.outcome_equations
+                found.append((part, first | {name: first[name] * growth[part.place_numbers] for name in own}))
     return found

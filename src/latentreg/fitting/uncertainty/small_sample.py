@@ -108,7 +108,7 @@ def count_rows(model: Model, first_pass: FirstPass, solution: Solution, small_sa
         whole, of_exact = first_pass.batches.sum(partial(_curvatures, model, solution.theta))
         return _trace_of_ratio(submatrix(of_exact, columns), submatrix(whole, columns))
 
-    count = RowCount.of(first_pass.counts, coefficients, small_sample, leverage)
+    count = RowCount.of(model.fewest_informative(first_pass), coefficients, small_sample, leverage)
     return count if model.has_likelihood else replace(count, corrected=False)
 
 
@@ -145,7 +145,7 @@ def spread_factors(model: Model, counts: Counts, free: Array, rows: RowCount) ->
     """The factor for each parameter's standard error. An equation that every row has gets sqrt(n / (n - k))."""
     layout = model.layout
     factors = np.full(layout.size, rows.inflation)
-    for name in model.encoder.designs:
-        if name not in (MEAN, SCALE):
+    for name in model.reported_equations:
+        if name not in (*model.outcome_equations, SCALE):
             factors[layout[name]] = counts.total / max(counts.total - int(free[layout[name]].sum()), 1)
     return np.asarray(np.sqrt(factors[free]))

@@ -38,7 +38,7 @@ QUANTILE_WIDTH = 40  # about the number of arrays that finding quantiles makes
 def is_linearisable(fitted: Fitted, fill: FromFit) -> bool:
     model, solution = fitted.model, fitted.estimate.solution
     is_plain_maximum = model.is_maximum_likelihood and solution is not None and solution.information is not None
-    return is_plain_maximum and model.row_by_row() is model and not fill.has_group_effects
+    return is_plain_maximum and not fill.has_group_effects and model.row_by_row() is model
 
 
 def _row_scores(fitted: Fitted, table: Table) -> DenseOrSparse:

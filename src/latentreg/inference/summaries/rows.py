@@ -17,6 +17,7 @@ from latentreg.sample.census import sandwich_of, take_census
 from latentreg.sample.encoder import Encoder
 from latentreg.sample.recording import MISSING, Rule
 from latentreg.sample.sampling import Sampling
+from latentreg.sample.selection import Selection
 from latentreg.tables.gathering import in_memory
 from latentreg.tables.groups import Key, in_order, split
 from latentreg.tables.numeric import flags
@@ -78,6 +79,10 @@ class DescribedRows:
         whole = in_memory(source, columns)  # a sort needs all the values in one place
         rule = encoder.rule.reading(source).in_own_units()
         batch = replace(encoder, rule=rule).choose(whole)
+        if isinstance(rule, Selection):  # a row that was not selected has no outcome to describe
+            unselected = sum(piece.rows.count for piece in batch.pieces if piece.rows.recorded.passed < 0)
+            batch.pieces = [piece for piece in batch.pieces if piece.rows.recorded.passed > 0]
+            batch.left_out |= {"not selected": unselected} if unselected else {}
         if not batch.pieces:
             raise DataError("No row has an outcome, a weight and all the regressors, so there is nothing to describe.")
         table, rows, _ = batch.pieces[0]
@@ -183,7 +188,7 @@ def _note_incomplete(sampling: Sampling, rule: Rule, whole: Table, used: Table) 
     """Keeping the exact rows among these, while losing the censored ones, would cut off the top."""
     lost = np.ones(len(whole), dtype=bool)
     lost[whole.places_of(used)] = False
-    lost &= ~np.logical_and.reduce([_is_missing(whole, outcome.variables) for outcome in rule.outcomes])
+    lost &= ~np.logical_and.reduce([_is_missing(whole, outcome.variables) for outcome in rule.of_outcome.outcomes])
     if sampling.subset is not None:
         lost &= flags(whole, sampling.subset) == 1
     if lost.any():

@@ -4,7 +4,7 @@ from latentreg.errors import DataError
 from latentreg.fitting.specification import Specification
 from latentreg.formula.design import Design
 from latentreg.formula.expression import Expression
-from latentreg.models.intreg import _rule as interval_rule
+from latentreg.models.intreg import interval_rule
 from latentreg.sample.recording import Rule
 
 

@@ -9,7 +9,7 @@ from latentreg.docstrings import documented
 from latentreg.errors import require
 from latentreg.inference.fitted import Fitted
 from latentreg.likelihoods.location_scale import MEAN
-from latentreg.report.plots import coefficients, curves, shape, threshold
+from latentreg.report.plots import coefficients, curves, groups, shape, threshold
 from latentreg.report.plots.rows import Shown
 from latentreg.text import Patterns
 
@@ -157,6 +157,29 @@ class Plots:
         if event_time is None:
             return coefficients.listed(shown, keep, drop, ax)
         return coefficients.event_study(shown, event_time, keep, drop, ax)
+
+    def random_effects(
+        self, term: str | None = None, factor: str | None = None, level: float = 0.95, ax: "Axes | None" = None
+    ) -> "Axes":
+        """For a mixed model: each group's random effect with its interval, in order of size.
+
+        Parameters
+        ----------
+        term : str, optional
+            As in the column of `fit.random_effects()`. By default, the first.
+        factor : str, optional
+            The level of nested groups. By default, the outer one that has the term.
+        level : float
+            The confidence level of intervals, between 0 and 1.
+        ax : matplotlib.axes.Axes, optional
+            Where to draw. By default, in a new figure.
+
+        Returns
+        -------
+        matplotlib.axes.Axes
+            The axes that were drawn on.
+        """
+        return groups.caterpillar(self._fitted, term, factor, level, ax)
 
     def threshold(self, level: float = 0.95, ax: "Axes | None" = None) -> "Axes":
         """For a Pareto tail: its shape at each threshold. Choose the lowest one above which the shape stays level.

@@ -45,7 +45,7 @@ class Coefficients:
     @classmethod
     def of(cls, fitted: Fitted, level: float, as_ratios: bool) -> "Coefficients":
         parameters, design = fitted.parameters, fitted.model.encoder.designs[MEAN]
-        table = pd.DataFrame(parameters.columns(level)).iloc[parameters.outcome].set_index("term")
+        table = pd.DataFrame(parameters.columns(level)).iloc[parameters.outcome].set_axis(parameters.outcome_terms)
         table = table[["estimate", "conf_low", "conf_high"]]
         if fitted.model.wording.unlike_least_squares is None:
             positions = parameters.positions[parameters.outcome]
@@ -67,7 +67,7 @@ class Coefficients:
 def listed(shown: Coefficients, keep: Patterns, drop: Patterns, ax: "Axes | None") -> "Axes":
     terms = list(shown.table.index)
     if keep is None and len(terms) > 1:
-        terms = [term for term in terms if term != "Intercept"]
+        terms = [term for term in terms if term.rpartition(".")[2] != "Intercept"]
     terms = kept_terms(terms, keep, drop)
     table = shown.table.loc[terms[:MOST_LABELS]]
     places, ax = np.arange(len(table)), axes(ax, shown.name + first_of(len(terms)), "")

@@ -35,7 +35,6 @@ from latentreg.report.plots.style import (
 )
 from latentreg.report.words import has_non_detects
 from latentreg.sample.limits import LEFT, RIGHT, Limits
-from latentreg.sample.recording import Selection
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -163,7 +162,8 @@ def data(fitted: Fitted, shown: Shown, name: str | None, ax: "Axes | None") -> "
 def _kind_showing(fitted: Fitted, name: str | None) -> str:
     """The usual kind of prediction, unless that does not depend on the variable."""
     designs = fitted.model.encoder.designs
-    others = ["probability"] if INDEX in designs and name in designs[INDEX].variables else ["observed"]
+    chance = "selected" if "selected" in fitted.model.kinds else "probability"
+    others = [chance] if INDEX in designs and name in designs[INDEX].variables else ["observed"]
     for kind in (fitted.default_kind, *others):
         if any(name in designs[equation].variables for equation in fitted.model.equations_for(kind)):
             return kind
@@ -172,8 +172,10 @@ def _kind_showing(fitted: Fitted, name: str | None) -> str:
 
 def _prediction_name(fitted: Fitted, target: Target) -> str:
     rule = fitted.model.encoder.rule
+    if target.kind == "selected":
+        return "chance of being treated" if fitted.model.treatment else "chance of being selected"
     if target.kind == "probability":
-        return "chance of being selected" if isinstance(rule, Selection) else "chance of being inside the limits"
+        return fitted.model.wording.chance
     if target.kind == "exceed":
         return f"chance of {rule.name} above {target.at:g}"
     return f"{target.at:g} quantile of {rule.name}" if target.kind == "quantile" else f"{target.kind} {rule.name}"

@@ -8,6 +8,7 @@ from scipy import special
 from latentreg.arrays import Array
 from latentreg.errors import DataError
 from latentreg.inference import residuals
+from latentreg.inference.absorbed import for_checks
 from latentreg.inference.predictor import Encoded, Predictor
 from latentreg.likelihoods.derivatives import Predictors
 from latentreg.likelihoods.outcome import Outcome
@@ -33,7 +34,9 @@ class _Rows(NamedTuple):
 
     @classmethod
     def of(cls, shown: Shown, limits: Limits) -> "_Rows":
-        predictor = Predictor.of(shown.fitted, tuple(shown.fitted.model.encoder.designs), limits, lenient=True)
+        predictor = Predictor.of(
+            for_checks(shown.fitted), tuple(shown.fitted.model.encoder.designs), limits, lenient=True
+        )
         with np.errstate(all="ignore"):
             encoded = predictor.encode(shown.table)
         kept = shown.table.places_of(encoded.table)
@@ -88,9 +91,11 @@ def _with_censored_rows_spread(shown: Shown, ax: "Axes") -> None:
     """Where other rows' limits are unknown, so are the masses at the limits. The latent outcome is shown instead."""
     model = shown.fitted.model
     rows = _Rows.of(shown, Limits().within(model.encoder.rule.truncation))
-    y, side, weights = rows.recorded.point, rows.recorded.side, rows.weights / rows.weights.sum()
+    y, side = rows.recorded.point, rows.recorded.side
+    weights = rows.weights * np.isfinite(y)  # a row that was not selected has no value
+    weights = weights / weights.sum()
     law, exact = model.distribution(rows.predictors, rows.encoded.limits), side == 0
-    low, high = np.quantile(y, [0.001, 0.999])
+    low, high = np.nanquantile(y, [0.001, 0.999])
     if (side == LEFT).any():
         furthest = low / MOST_UNSEEN_RANGE if model.encoder.rule.logged else -np.inf
         low = min(low, max(np.median(law.ppf(UNSHOWN_TAIL)), furthest))
@@ -102,11 +107,11 @@ def _with_censored_rows_spread(shown: Shown, ax: "Axes") -> None:
     def censored_below(edge: float) -> float:
         with np.errstate(all="ignore"):
             shares = np.where(side == LEFT, np.fmin(law.cdf(edge) / below, 1), 1 - np.fmin(law.sf(edge) / above, 1))
-        return float(weights[~exact] @ shares[~exact])
+        return float(np.nansum(weights[~exact] * shares[~exact]))
 
     observed = np.histogram(y[exact], edges, weights=weights[exact])[0]
     spread = np.diff([censored_below(edge) for edge in edges])
-    implied = np.diff([np.sum(weights * law.cdf(edge)) for edge in edges])
+    implied = np.diff([np.nansum(weights * law.cdf(edge)) for edge in edges])
     only_non_detects = has_non_detects(shown.fitted) and not (side == RIGHT).any()
     names = ("detected", "non-detects") if only_non_detects else ("exact", "censored")
     ax.stairs(observed, edges, fill=True, color=GREY, label=names[0])

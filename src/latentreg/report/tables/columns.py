@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from latentreg.errors import DataError, listing
-from latentreg.inference.parameters import AUXILIARY
+from latentreg.fitting.model import AUXILIARY
 from latentreg.inference.results import Result, is_from, result_of
 
 OUTCOME = "outcome"

@@ -8,8 +8,8 @@ from numbers import Real
 from typing import Any
 
 from latentreg.errors import DataError, printable
+from latentreg.fitting.model import AUXILIARY
 from latentreg.formula.design import MOST_DENSE_DUMMIES
-from latentreg.inference.parameters import AUXILIARY
 from latentreg.inference.results import AIC, LOGLIK, OBSERVATIONS, is_same_outcome
 from latentreg.report.tables.columns import OUTCOME, Column, Entry, Factor, Term
 from latentreg.text import Patterns, kept_terms, number_text

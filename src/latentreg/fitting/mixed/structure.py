@@ -1,0 +1,136 @@
+"""Which terms vary between which groups, and where the parameters of that stand.
+
+A block of q correlated terms has the covariance F F'. Each column of F is the coefficients of one loading, an equation
+on the block's design. Any rotation of F gives the same likelihood, so the search holds a triangle of it at zero. F has
+no bounds, and a variance of zero or a correlation of one is an ordinary point.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+from scipy import linalg
+
+from latentreg.arrays import Array
+from latentreg.formula.design import Design, design_of
+from latentreg.formula.random_terms import Grouping, RandomTerm, name_of
+from latentreg.solve.matrix import Matrix
+from latentreg.solve.mixed.panels import Level
+from latentreg.solve.objective import Layout, Rows
+
+INTERCEPT = "Intercept"
+
+
+@dataclass(frozen=True)
+class Block:
+    """Terms whose effects are correlated."""
+
+    grouping: Grouping
+    loadings: tuple[str, ...]  # one for each term. That of a lone intercept is a scalar, and needs no design.
+
+    @property
+    def size(self) -> int:
+        return len(self.loadings)
+
+    @property
+    def equation(self) -> str:
+        return f"random: {name_of(self.grouping)}"
+
+
+def blocks_of(terms: Sequence[RandomTerm], columns: Collection[str]) -> tuple[tuple[Block, ...], dict[str, Design]]:
+    """With the designs of their loadings."""
+    blocks, designs = [], {}
+    for at, (grouping, own) in enumerate(terms):
+        blocks.append(Block(grouping, tuple(f"random {at}.{column}" for column in range(len(own)))))
+        if own != ((),):
+            designs |= dict.fromkeys(blocks[-1].loadings, design_of(own, columns))
+    return tuple(blocks), designs
+
+
+@dataclass(frozen=True)
+class Structure:
+    blocks: tuple[Block, ...]
+    groupings: tuple[Grouping, ...]  # the outer one first
+    layout: Layout
+    designs: Mapping[str, Design]
+
+    def of(self, *groupings: Grouping) -> list[Block]:
+        return [block for grouping in groupings for block in self.blocks if block.grouping == grouping]
+
+    @property
+    def levels(self) -> tuple[Level, ...]:
+        return tuple(Level(name_of(each), loadings_of(self.of(each))) for each in self.groupings)
+
+    @property
+    def has_slopes(self) -> bool:
+        return any(map(self.design, self.blocks))
+
+    def design(self, block: Block) -> Design | None:
+        return self.designs.get(block.loadings[0])
+
+    def terms(self, block: Block) -> list[str]:
+        design = self.design(block)
+        return [INTERCEPT] if design is None else design.names
+
+    def places(self, block: Block) -> Array:
+        """Where each entry of the block's root F stands among the parameters."""
+        return np.arange(block.size)[:, None] + [self.layout[name].start for name in block.loadings]
+
+    def root(self, blocks: Sequence[Block], theta: Array) -> Array:
+        return np.asarray(linalg.block_diag(*(theta[self.places(block)] for block in blocks)))
+
+    def natural(self, block: Block, effects: Array) -> Array:
+        """Effects, along the first axis, for the terms as the formula writes them."""
+        design = self.design(block)
+        return effects if design is None else design.natural(effects)
+
+    def reported(self, theta: Array) -> dict[tuple[str, str], Any]:
+        """Standard deviations and correlations, by equation and term. Theta may be complex."""
+        found = {}
+        for block in self.of(*self.groupings):
+            root, terms = self.natural(block, theta[self.places(block)]), self.terms(block)
+            spreads = np.sqrt((root * root).sum(axis=1))
+            found |= {(block.equation, f"sd({term})"): spread for term, spread in zip(terms, spreads, strict=True)}
+            for one, other in combinations(range(block.size), 2):
+                if not (spreads[one].real and spreads[other].real):
+                    correlation = np.nan
+                elif root[:, 1:].any():
+                    correlation = root[one] @ root[other] / (spreads[one] * spreads[other])
+                else:
+                    correlation = np.sign((root[one, 0] * root[other, 0]).real)
+                found[block.equation, f"cor({terms[one]}, {terms[other]})"] = correlation
+        return found
+
+
+def loadings_of(blocks: Sequence[Block]) -> tuple[str, ...]:
+    return tuple(name for block in blocks for name in block.loadings)
+
+
+def columns_of(blocks: Sequence[Block], designs: Mapping[str, Matrix], count: int) -> Array:
+    """The values of the blocks' terms: (terms, rows)."""
+    own = [designs.get(block.loadings[0]) for block in blocks]
+    return np.vstack([np.ones(count) if design is None else design.to_array().T for design in own])
+
+
+def terms_in(blocks: Sequence[Block], rows: Rows) -> Array:
+    return columns_of(blocks, rows.designs, rows.count)
+
+
+def triangular(root: Array, order: Array) -> Array:
+    """The root of the same covariance that is lower triangular when its terms are taken in this order."""
+    lower = np.linalg.qr(root[order].T, mode="r").T
+    rotated = np.empty(lower.shape)
+    rotated[order] = lower * np.where(lower.diagonal() < 0, -1, 1)
+    return rotated + 0.0  # which turns -0.0 into 0.0
+
+
+def largest_first(root: Array, sizes: Array) -> Array:
+    """An order of the terms in which a vanishing variance comes last, so that it leaves the others determined."""
+    return np.asarray(linalg.qr((root * sizes[:, None]).T, mode="r", pivoting=True)[1])
+
+
+def order_of(root: Array, sizes: Array) -> Array:
+    """An order in which this root is triangular."""
+    return np.asarray(np.lexsort((-np.linalg.norm(root, axis=1) * sizes, np.count_nonzero(root, axis=1))))

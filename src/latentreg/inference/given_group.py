@@ -1,0 +1,149 @@
+"""Predictions for rows of groups that the fit has seen.
+
+What is known of a group's effects is taken as normal, with their posterior mean and covariance. That is exact for a
+group without censored rows, and for the mean of the latent outcome.
+"""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from latentreg.arrays import Array, PerRow
+from latentreg.errors import DataError
+from latentreg.fitting.mixed.known import GroupEstimates
+from latentreg.fitting.mixed.structure import Block, columns_of, loadings_of
+from latentreg.formula.random_terms import name_of
+from latentreg.inference import new_values
+from latentreg.inference.fitted import Fitted
+from latentreg.inference.prediction import Target, finish_prediction, on_each_partition, row_forms, spread_over
+from latentreg.inference.predictor import Encoded, Predictor
+from latentreg.inference.random_effects import known_groups, structure_of
+from latentreg.likelihoods.derivatives import Predictors
+from latentreg.likelihoods.location_scale import MEAN
+from latentreg.sample.limits import LEFT, RIGHT
+from latentreg.tables.table import Table
+from latentreg.variance.covariance import Covariance, critical_value
+
+
+@dataclass(frozen=True)
+class GivenGroup:
+    """The per-row function."""
+
+    predictor: Predictor
+    target: Target
+    blocks: list[Block]  # whose effects are known. Those of an inner level may be left out.
+    groups: GroupEstimates
+    directions: Array
+    covariance: Covariance
+    level: float | None
+    new_value: bool
+
+    @property
+    def outputs(self) -> dict[str, type]:
+        names = ("estimate",) if self.level is None else ("estimate", "std_error", "conf_low", "conf_high")
+        return dict.fromkeys(new_values.COLUMNS if self.new_value else names, float) | {"undetermined": bool}
+
+    def __call__(self, table: Table) -> dict[str, Array]:
+        encoded = self.predictor.encode(self._with_known_groups(table))
+        codes, terms = (
+            self.groups.factor.lookup(encoded.table),
+            columns_of(self.blocks, encoded.designs, len(encoded.table)),
+        )
+        mean = encoded.predictors[MEAN] + np.einsum("tr,rt->r", terms, self.groups.means[codes])
+        variance = np.maximum(np.einsum("tr,rts,sr->r", terms, self.groups.covariances[codes], terms), 0)
+        function = self.target.function(self.predictor.model, encoded.limits)
+        if self.level is None:
+            columns = [function(self._given(encoded, mean, variance))]
+        else:
+            error = np.sqrt(variance + self._from_parameters(encoded, terms, codes))
+            critical = critical_value(self.level, self.covariance.df)
+            if self.new_value:
+                columns = self._new_values(encoded, self._given(encoded, mean, error**2), critical)
+            else:  # each prediction rises or falls with the group's mean, and so takes its interval from that
+                steps = (-1, 1, -critical, critical)
+                below, above, *ends = (function(self._given(encoded, mean + step * error, 0.0)) for step in steps)
+                estimate = function(self._given(encoded, mean, variance))
+                columns = [estimate, np.abs(above - below) / 2, *self._range(encoded, mean, ends)]
+        results = {
+            name: spread_over(table, encoded.table, each) for name, each in zip(self.outputs, columns, strict=False)
+        }
+        return results | {
+            "undetermined": spread_over(table, encoded.undetermined or table.take(slice(0, 0)), True, False)
+        }
+
+    def _range(self, encoded: Encoded, mean: Array, ends: list[PerRow]) -> list[PerRow]:
+        """The chance of lying between two limits peaks midway, which may be inside the interval."""
+        middle = self.target.function(self.predictor.model, encoded.limits)(self._given(encoded, mean, 0.0))
+        return [np.minimum(*ends), np.maximum(np.maximum(*ends), middle)]
+
+    def _with_known_groups(self, table: Table) -> Table:
+        factor = self.groups.factor
+        table = table.without(table.missing(factor.columns))
+        is_new = factor.lookup(table) < 0
+        if is_new.any() and not self.predictor.lenient:
+            raise DataError(
+                f"The {name_of(factor.columns)} in {table.row(is_new)} is one that the fit never saw. Predict for a "
+                "new group without given_group=, or for a new inner group with the name of its outer one."
+            )
+        return table.without(is_new)
+
+    def _given(self, encoded: Encoded, mean: Array, variance: PerRow) -> Predictors:
+        """One loading carries what is still unknown of the effects."""
+        first, *others = loadings_of(self.blocks)
+        return {**encoded.predictors, MEAN: mean, first: np.sqrt(variance), **dict.fromkeys(others, 0.0)}
+
+    def _from_parameters(self, encoded: Encoded, terms: Array, codes: Array) -> PerRow:
+        """A group's effects move against the coefficients, so most of the error in x'b cancels."""
+        if not len(self.directions):
+            return 0.0
+        layout, design = self.predictor.model.layout, encoded.designs[MEAN]
+        variance = row_forms(layout, encoded, {MEAN: 1.0}, self.covariance.matrix)
+        for at, direction in enumerate(self.directions):
+            fixed = design.dot(direction[layout[MEAN]])
+            variance += (fixed + np.einsum("tr,rt->r", terms, self.groups.moves[codes, at])) ** 2 - fixed**2
+        return np.maximum(variance, 0)
+
+    def _new_values(self, encoded: Encoded, predictors: Predictors, critical: float) -> list[PerRow]:
+        model = self.predictor.model
+        ends = [predictors[MEAN] + step * model.spread(predictors) for step in (0, -critical, critical)]
+        ends = [np.exp(end) if model.family.logged else end for end in ends]
+        return [np.clip(end, encoded.limits.get(LEFT, -np.inf), encoded.limits.get(RIGHT, np.inf)) for end in ends]
+
+
+def _depth(fitted: Fitted, given_group: Any) -> int:
+    """How many levels are known."""
+    names = list(map(name_of, structure_of(fitted).groupings))
+    if given_group is True:
+        return len(names)
+    if not isinstance(given_group, str) or given_group not in names:
+        raise DataError(f"given_group= is True, or the name of a level ({' or '.join(names)}), not {given_group!r}.")
+    return names.index(given_group) + 1
+
+
+def predict_given_group(
+    fitted: Fitted,
+    data: Any,
+    target: Target,
+    limits: tuple[Any, Any],
+    given_group: Any,
+    level: float | None = None,
+    new_value: bool = False,
+) -> Any:
+    model, depth = fitted.model, _depth(fitted, given_group)
+    if new_value and target.kind not in new_values.KINDS:
+        raise DataError(f'A new value is of kind="latent" (without limits) or kind="observed", not {target.kind!r}.')
+    if level is not None:
+        critical_value(level)  # a bad level is an error now, even where the result is lazy
+    structure, (levels, directions) = structure_of(fitted), known_groups(fitted)
+    source, own_limits = fitted.with_limits(data, *limits, model.needs_limits(target.kind))
+    predictor = Predictor.of(fitted, tuple(model.encoder.designs), own_limits, data is None)
+    blocks, groups = structure.of(*structure.groupings[:depth]), levels[depth - 1]
+    function = GivenGroup(predictor, target, blocks, groups, directions, fitted.estimate.covariance, level, new_value)
+    columns = [*predictor.columns, *groups.factor.columns]
+    source.require(columns)
+    frame = source.per_row(function, list(dict.fromkeys(columns)), function.outputs)
+    return on_each_partition(
+        frame, new_values.without_undetermined if new_value else partial(finish_prediction, target.kind)
+    )

@@ -1,0 +1,186 @@
+"""Each group's random effects, as its rows show them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from latentreg.arrays import Array
+from latentreg.errors import DataError
+from latentreg.fitting.mixed.known import GroupEstimates, KnownGroups
+from latentreg.fitting.mixed.structure import Structure, loadings_of
+from latentreg.fitting.steps import arranged
+from latentreg.formula.random_terms import name_of
+from latentreg.inference.draws import Uniforms
+from latentreg.inference.fitted import Fitted
+from latentreg.likelihoods.derivatives import Predictors
+from latentreg.likelihoods.location_scale import MEAN
+from latentreg.sample.absorbed import AbsorbedFactor
+from latentreg.sample.batch import Batch
+from latentreg.sample.sampling import Sampling
+from latentreg.solve.linalg import independent_columns
+from latentreg.solve.mixed import effects
+from latentreg.solve.mixed.effects import Nodes
+from latentreg.solve.mixed.integrand import Point
+from latentreg.solve.mixed.objective import MixedObjective
+from latentreg.solve.mixed.panels import Panel, Runs, slices_of
+from latentreg.tables.table import Table, concatenated
+
+MOST_COEFFICIENTS = 20  # whose errors are carried to the effects. The intercept and the slopes come first.
+MOST_PAIRS = 1_000_000  # of a row and a value of its group's effects, at a time
+STEP = 0.1  # in standard errors: far above the quadrature's noise, and small enough for a derivative
+
+
+def structure_of(fitted: Fitted) -> Structure:
+    if fitted.model.random is None:
+        raise DataError('This fit has no random effects. Write them in its formula, as in "y ~ t + (1 + t | id)".')
+    return fitted.model.random
+
+
+def _objective(fitted: Fitted) -> MixedObjective:
+    objective = fitted.model.objective(fitted.batches(), fitted.estimate.theta, fitted.estimate.weight)
+    assert isinstance(objective, MixedObjective)
+    return objective
+
+
+def _of_panels(function: Callable[[Panel], Any], block: list[Panel]) -> list[Any]:
+    return list(map(function, block))
+
+
+# Estimates
+
+
+def _directions(fitted: Fitted) -> Array:
+    """Independent moves of the parameters by one standard error, as rows. There are none for large-sample figures."""
+    estimate, layout = fitted.estimate, fitted.model.layout
+    matrix, chosen = estimate.covariance.matrix, estimate.free & ~layout.mask(*fitted.model.reported_equations)
+    coefficients = np.flatnonzero(estimate.free[layout[MEAN]])
+    is_dummy = fitted.model.encoder.designs[MEAN].fixed_effects[coefficients]
+    chosen[coefficients[np.argsort(is_dummy, kind="stable")[:MOST_COEFFICIENTS]]] = True
+    if fitted.request.options.get("small_sample") is False or not np.isfinite(matrix).all():
+        return np.empty((0, layout.size))
+    places = np.flatnonzero(chosen)
+    places = places[independent_columns(matrix[np.ix_(places, places)])]
+    return np.asarray(np.linalg.solve(np.linalg.cholesky(matrix[np.ix_(places, places)]), matrix[places]))
+
+
+def _estimates(structure: Structure, points: list[Point], panel: Panel) -> tuple[Array, ...]:
+    """Keys; means and covariances at the first point; and the means' changes at the others."""
+    roots = [structure.root(structure.of(*structure.groupings), point.theta) for point in points]
+    (means, covariances), *moved = (effects.moments(panel, point) for point in points)
+    means = (roots[0] @ means).T
+    moves = np.zeros((len(means), len(moved), len(roots[0])))
+    for at, (own, _) in enumerate(moved):
+        moves[:, at] = ((roots[at + 1] @ own).T - means) / STEP
+    return panel.keys, means, roots[0] @ covariances.transpose(2, 0, 1) @ roots[0].T, moves
+
+
+def _first_rows(key: str, columns: tuple[str, ...], batch: Batch) -> tuple[list[Array], list[Table]]:
+    """The ids of one row of each group."""
+    found = [(np.unique(piece.rows.keys[key], return_index=True), piece.table) for piece in batch.pieces]
+    return [keys for (keys, _), _ in found], [table.take(rows).detached(columns) for (_, rows), table in found]
+
+
+def known_groups(fitted: Fitted) -> KnownGroups:
+    """They are computed from the rows when they are first needed, and then kept."""
+    structure, holder = structure_of(fitted), fitted.estimate.group_estimates
+    if holder.known is not None:
+        return holder.known
+    if fitted.own_source is None:
+        raise DataError(
+            "A model that was fitted with random_intercept= is saved without its groups. Fit it again, with "
+            "(1 | group) in its formula to save them too."
+        )
+    encoder, objective, directions = fitted.model.encoder, _objective(fitted), _directions(fitted)
+    points = [objective.point(theta) for theta in (fitted.estimate.theta, *fitted.estimate.theta + STEP * directions)]
+    found = objective.panels.sum(partial(_of_panels, partial(_estimates, structure, points)))
+    keys, means, covariances, moves = map(np.concatenate, zip(*found, strict=True))
+    first_rows = partial(_first_rows, structure.levels[-1].key, encoder.sampling.group_columns)
+    of_rows, tables = encoder.usable(arranged(fitted.model, fitted.source())).sum(first_rows)
+    groups, ids, levels = pd.Index(keys).get_indexer(np.concatenate(of_rows)), concatenated(tables), []
+    groups, ids = groups[groups >= 0], ids.without(groups < 0)  # a group may be predicted perfectly, and left out
+    for depth, grouping in enumerate(structure.groupings, start=1):
+        factor, codes = AbsorbedFactor(grouping).learn(ids)
+        rows, size = (
+            groups[np.unique(codes, return_index=True)[1]],
+            len(loadings_of(structure.of(*structure.groupings[:depth]))),
+        )
+        levels.append(
+            GroupEstimates(factor, means[rows, :size], covariances[rows, :size, :size], moves[rows, :, :size])
+        )
+    holder.known = KnownGroups(tuple(levels), directions)
+    return holder.known
+
+
+def _labels(factor: AbsorbedFactor) -> pd.Index:
+    if factor.cells is None:
+        return factor.labels
+    places = np.unravel_index(factor.cells, tuple(map(len, factor.values)))
+    first, *others = (
+        pd.Index(list(map(str, each.levels)))[at] for each, at in zip(factor.categories, places, strict=True)
+    )
+    return pd.Index(first.str.cat(others, ":"))
+
+
+def random_effects(fitted: Fitted) -> pd.DataFrame:
+    structure, frames, start = structure_of(fitted), [], 0
+    for grouping, level in zip(structure.groupings, known_groups(fitted).levels, strict=True):
+        labels = _labels(level.factor)
+        for block in structure.of(grouping):
+            weights = np.zeros((block.size, level.means.shape[1]))
+            weights[:, start : start + block.size], start = (
+                structure.natural(block, np.eye(block.size)),
+                start + block.size,
+            )
+            for term, own in zip(structure.terms(block), weights, strict=True):
+                variances = level.covariances @ own @ own + ((level.moves @ own) ** 2).sum(axis=1)
+                columns = {"estimate": level.means @ own, "std_error": np.sqrt(np.maximum(variances, 0))}
+                frames.append(pd.DataFrame({"factor": name_of(grouping), "level": labels, "term": term, **columns}))
+    if len({frame["level"].dtype for frame in frames}) > 1:  # or else whole numbers would become floats
+        frames = [frame.astype({"level": object}) for frame in frames]
+    return pd.concat(frames, ignore_index=True)
+
+
+# Imputation
+
+
+def _uniform(uniforms: Uniforms, keys: Array, stream: int) -> Array:
+    own = Uniforms(uniforms.key // 2).at(np.array([stream])) * 2.0**63
+    return Uniforms(own.astype(np.uint64)).at(keys)
+
+
+@dataclass(frozen=True)
+class GroupValues:
+    """Each group's effects: one draw that its rows share, or else every value with its chance."""
+
+    sampling: Sampling
+    loadings: tuple[str, ...]
+    nodes: Nodes
+    keys: pd.Index
+
+    @classmethod
+    def of(cls, fitted: Fitted, theta: Array, uniforms: Uniforms | None) -> "GroupValues":
+        structure, objective = structure_of(fitted), _objective(fitted)
+        find: Any = effects.nodes if uniforms is None else partial(effects.draw, uniform=partial(_uniform, uniforms))
+        found = objective.panels.sum(partial(_of_panels, partial(find, point=objective.point(theta))))
+        nodes = Nodes(*(np.concatenate(arrays, axis=-1) for arrays in zip(*found, strict=True)))
+        sampling = Sampling(groupings=structure.groupings)
+        return cls(sampling, loadings_of(structure.of(*structure.groupings)), nodes, pd.Index(nodes.keys))
+
+    def average(self, table: Table, predictors: Predictors, function: Callable[[Predictors, Array], Array]) -> Array:
+        """Each row's mean of a function, which gets the predictors given the effects, and the rows of those."""
+        groups = self.keys.get_indexer(self.sampling.read_keys(table)[name_of(self.sampling.groupings[-1])])
+        if (groups < 0).any():
+            raise DataError(f"The group in {table.row(groups < 0)} has no fitted rows, so its effects are unknown.")
+        means, values = np.empty(len(groups)), Runs(self.nodes.counts)
+        for cut in slices_of(values.counts[groups], MOST_PAIRS):
+            pairs, at = Runs(values.counts[groups[cut]]), values.items_of(groups[cut])
+            rows = cut.start + pairs.owners
+            given = {name: each[rows] if np.ndim(each) else each for name, each in predictors.items()}
+            for name, effect in zip(self.loadings, self.nodes.effects, strict=True):
+                given[MEAN], given[name] = given[MEAN] + given[name] * effect[at], 0.0
+            means[cut] = pairs.total(self.nodes.chances[at] * function(given, rows))
+        return means

@@ -1,0 +1,113 @@
+"""A ladder of ever finer quadrature rules, and the choice of one for each axis of each group.
+
+A rule checks itself. For any log density l, the means of l' and of l'' + l'^2 are zero (Stein's identities). What a
+rule makes of them is its own error in the score and in the information, and exceeds its error in the likelihood.
+"""
+
+from collections.abc import Iterator
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+from scipy import special
+
+from latentreg.arrays import Array
+
+POINTS = np.array([3, 4, 5, 7, 9, 12, 16, 21, 28, 38, 52, *(80 * 2**step for step in range(20))])
+MOST_HERMITE = 52  # a finer rule is evenly spaced, as Gauss and Hermite's nearly is, and ends where the density does
+REACH = 6.5  # a posterior falls at least as fast as its prior, and so by 1e-9 at this distance from its mode
+MERGED_CELLS = 5_000  # sharing a finer rule costs less than another round of Python calls, up to this many rows x nodes
+FORGIVEN = 30.0  # the information is a difference of terms, which may be this much larger before the rule must improve
+ROUNDING = 1e-11  # no rule does better
+LEAST_GAIN = 0.03  # even the coarsest rule is credited with this accuracy, in guessing how many points are needed
+
+
+class Accuracy(NamedTuple):
+    tolerance: float  # for Stein's identities, on axes along which the posterior has a width of 1
+    most_nodes: int  # for one group
+
+    def allowed(self, cancellation: Array) -> Array:
+        """`cancellation` is the ratio of the rows' information to what is left of it when the effects are unknown."""
+        return np.maximum(self.tolerance * np.minimum(FORGIVEN / cancellation, 1), ROUNDING)
+
+
+FINE = Accuracy(5e-5, 120_000)  # a group's log-likelihood is then good to about 1e-7
+ROUGH = Accuracy(2e-2, 1_500)  # for the way to the maximum
+
+
+@cache
+def _hermite(points: int) -> tuple[Array, Array]:
+    nodes, weights = special.roots_hermitenorm(points)
+    return nodes, np.log(weights / np.sqrt(2 * np.pi)) + nodes**2 / 2
+
+
+def _along_axis(rung: int, reach: float) -> tuple[Array, Array]:
+    points = int(POINTS[rung])
+    if points <= MOST_HERMITE:
+        return _hermite(points)
+    spacing = np.pi / np.sqrt(points)
+    each_way = int(min(reach / spacing, points / 2))
+    return spacing * np.arange(-each_way, each_way + 1), np.full(2 * each_way + 1, np.log(spacing / np.sqrt(2 * np.pi)))
+
+
+def product_rule(rungs: Array, reach: Array) -> tuple[Array, Array]:
+    """Nodes x (axes, nodes) and log weights w: the sum of w g(x) is g's integral, over sqrt(2 pi) for each axis."""
+    nodes, log_weights = np.empty((0, 1)), np.zeros(1)
+    for rung, limit in zip(rungs.tolist(), reach.tolist(), strict=True):
+        own, of_own = _along_axis(rung, limit)
+        nodes = np.vstack((np.repeat(nodes, len(own), axis=1), np.tile(own, nodes.shape[1])))
+        log_weights = (log_weights[:, None] + of_own).ravel()
+    is_near = ~(((nodes / reach[:, None]) ** 2).sum(axis=0) > 1)
+    return nodes[:, is_near], log_weights[is_near]
+
+
+def node_counts(rungs: Array, reach: Array) -> Array:
+    """At most, for each group."""
+    points = POINTS[rungs]
+    return np.asarray(np.minimum(points, 1 + 2 * reach * np.sqrt(points) / np.pi).prod(axis=0))
+
+
+def shared_rules(rungs: Array, costs: Array, groups: Array) -> Iterator[tuple[Array, Array]]:
+    """Rules, each with the groups that take it. `costs` are the groups' rows."""
+    codes = np.ravel_multi_index(tuple(rungs[:, groups]), (len(POINTS),) * len(rungs))
+    distinct, kinds = np.unique(codes, return_inverse=True)
+    rules = np.array(np.unravel_index(distinct, (len(POINTS),) * len(rungs))).T
+    rows, sizes = np.bincount(kinds, costs[groups]), POINTS[rules].prod(axis=1, dtype=float)
+    waiting = np.ones(len(rules), dtype=bool)
+    for finest in np.argsort(-sizes, kind="stable"):
+        if waiting[finest]:
+            joins = waiting & (rules <= rules[finest]).all(axis=1) & (rows * (sizes[finest] - sizes) < MERGED_CELLS)
+            waiting &= ~joins
+            yield rules[finest], groups[joins[kinds]]
+
+
+def finer(rule: Array, errors: Array, allowed: Array, reach: Array, most_nodes: Array) -> tuple[Array, Array]:
+    """The rungs that each group should take next, and whether those are new. Errors fall geometrically with points."""
+    rungs = np.broadcast_to(rule[:, None], errors.shape)
+    fails = errors > allowed
+    if not fails.any():
+        return rungs, fails[0]
+    needed = POINTS[rungs] * np.log(allowed) / np.log(np.clip(errors, ROUNDING, LEAST_GAIN))
+    steps = fails * np.clip(np.searchsorted(POINTS, needed) - rungs, 1, 3)
+    chosen = rungs
+    for most_steps in (1, 3):  # the longer stride, where there is room for it
+        proposed = np.minimum(rungs + np.minimum(steps, most_steps), len(POINTS) - 1)
+        chosen = np.where(node_counts(proposed, reach) <= most_nodes, proposed, chosen)
+    return chosen, (chosen != rungs).any(axis=0)
+
+
+def normalised(log_joint: Array) -> tuple[Array, Array]:
+    """The logarithm of each row's sum, and the row as probabilities. It overwrites its argument."""
+    peak = log_joint.max(axis=1)  # long groups would underflow without it
+    log_joint -= peak[:, None]
+    joint = np.exp(log_joint, out=log_joint)
+    total = joint.sum(axis=1)
+    joint /= total[:, None]
+    return peak + np.log(total), joint
+
+
+def stein_errors(chances: Array, slopes: Array, mean_curvatures: Array) -> Array:
+    """For each axis and group, from the log posterior's slopes at the nodes, as (axes, groups, nodes)."""
+    weighted = chances * slopes
+    second = np.einsum("agn,agn->ag", weighted, slopes) + mean_curvatures
+    return np.asarray(np.maximum(np.abs(weighted.sum(axis=-1)), np.abs(second)))
