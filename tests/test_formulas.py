@@ -253,7 +253,7 @@ def test_a_fit_is_immutable_and_ignores_later_changes_to_the_data(as_dict):
         (lr.tobit, {"left": 0, "random_intercept": "firm", "dist": "logistic"}),
         (lr.censored_quantile, {"left": 0, "vcov": "robust"}),
         (lr.tobit, {"left": 0, "vcov": "hessian", "cluster": "firm"}),
-        (lr.hurdle, {"left": 0, "right": 2}),
+        (lr.hurdle, {"left": 0, "random_intercept": "firm"}),
         (lr.tobit, {"left": 0, "scale": "y ~ x"}),
     ],
 )

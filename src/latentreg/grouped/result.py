@@ -1,6 +1,6 @@
 """The fits of all groups, and their results side by side."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from operator import attrgetter
@@ -24,6 +24,7 @@ from latentreg.grouped.saving import save_groups
 from latentreg.inference import imputation
 from latentreg.inference.fitted import Fitted
 from latentreg.inference.prediction import Target, finish_prediction, on_each_partition, prediction
+from latentreg.inference.serving import each_of, targets_of
 from latentreg.io.output import FilePath
 from latentreg.tables.groups import Key, in_order, names_of
 from latentreg.tables.keyed import beside_keys, shown
@@ -139,18 +140,20 @@ class GroupedFit:
         *,
         left: Any = None,
         right: Any = None,
-        q: float | None = None,
-        value: float | None = None,
+        q: float | Sequence[float] | None = None,
+        value: float | Sequence[float] | None = None,
     ) -> Any:
         """Predict each row from its own group's fit.
 
         Returns
         -------
-        Series
-            With NaN where that group has none.
+        Series or DataFrame
+            With NaN where that group has none. A list as `q` or `value` gives a column for each.
         """
-        model = self._template.model
-        target = Target.of(model, kind, q, value)
+        return each_of(targets_of(self._template.model, kind, q, value), partial(self._predict, data, left, right))
+
+    def _predict(self, data: Any, left: Any, right: Any, target: Target) -> Any:
+        model, kind = self._template.model, target.kind
         source, given = attach_arrays(
             self._template.source(data, left, right, *self._by), {"left": left, "right": right}
         )

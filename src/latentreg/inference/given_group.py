@@ -17,9 +17,17 @@ from latentreg.fitting.mixed.structure import Block, columns_of, loadings_of
 from latentreg.formula.random_terms import name_of
 from latentreg.inference import new_values
 from latentreg.inference.fitted import Fitted
-from latentreg.inference.prediction import Target, finish_prediction, on_each_partition, row_forms, spread_over
+from latentreg.inference.prediction import (
+    Target,
+    finish_prediction,
+    on_each_partition,
+    row_forms,
+    spread_over,
+    without_undetermined,
+)
 from latentreg.inference.predictor import Encoded, Predictor
 from latentreg.inference.random_effects import known_groups, structure_of
+from latentreg.inference.serving import for_unseen
 from latentreg.likelihoods.derivatives import Predictors
 from latentreg.likelihoods.location_scale import MEAN
 from latentreg.sample.limits import LEFT, RIGHT
@@ -130,6 +138,7 @@ def predict_given_group(
     given_group: Any,
     level: float | None = None,
     new_value: bool = False,
+    unseen: str = "error",
 ) -> Any:
     model, depth = fitted.model, _depth(fitted, given_group)
     if new_value and target.kind not in new_values.KINDS:
@@ -138,12 +147,11 @@ def predict_given_group(
         critical_value(level)  # a bad level is an error now, even where the result is lazy
     structure, (levels, directions) = structure_of(fitted), known_groups(fitted)
     source, own_limits = fitted.with_limits(data, *limits, model.needs_limits(target.kind))
-    predictor = Predictor.of(fitted, tuple(model.encoder.designs), own_limits, data is None)
+    predictor = Predictor.of(fitted, tuple(model.encoder.designs), own_limits, data is None or unseen == "nan")
     blocks, groups = structure.of(*structure.groupings[:depth]), levels[depth - 1]
-    function = GivenGroup(predictor, target, blocks, groups, directions, fitted.estimate.covariance, level, new_value)
+    given = GivenGroup(predictor, target, blocks, groups, directions, fitted.estimate.covariance, level, new_value)
+    function = for_unseen(given, unseen)
     columns = [*predictor.columns, *groups.factor.columns]
     source.require(columns)
     frame = source.per_row(function, list(dict.fromkeys(columns)), function.outputs)
-    return on_each_partition(
-        frame, new_values.without_undetermined if new_value else partial(finish_prediction, target.kind)
-    )
+    return on_each_partition(frame, without_undetermined if new_value else partial(finish_prediction, target.kind))

@@ -26,6 +26,7 @@ from latentreg.inference.prediction import (
     without_undetermined,
 )
 from latentreg.inference.predictor import Encoded, Predictor
+from latentreg.inference.serving import for_unseen
 from latentreg.likelihoods.derivatives import Predictors
 from latentreg.likelihoods.location_scale import SCALE
 from latentreg.sample.limits import LEFT, RIGHT
@@ -167,7 +168,9 @@ def _with_first_stages(fitted: Fitted, predictor: Predictor) -> Predictor:
     return replace(predictor, equations=equations, scalar_steps=predictor.scalar_steps | steps)
 
 
-def prediction_intervals(fitted: Fitted, data: Any, target: Target, left: Any, right: Any, level: float) -> Any:
+def prediction_intervals(
+    fitted: Fitted, data: Any, target: Target, left: Any, right: Any, level: float, unseen: str = "error"
+) -> Any:
     model, kind = fitted.model, target.kind
     if "quantile" not in model.kinds:
         raise DataError(f"{model.title} describes no distribution, so it has no interval for a new value.")
@@ -180,6 +183,8 @@ def prediction_intervals(fitted: Fitted, data: Any, target: Target, left: Any, r
     predictor = Predictor.of(fitted, model.equations_for(like), limits, data is None)
     if model.encoder.regressors:
         predictor = _with_first_stages(fitted, predictor)
-    function = NewValues(predictor, kind, (1 - level) / 2, fitted.estimate.covariance, _shortfall(fitted))
+    function = for_unseen(
+        NewValues(predictor, kind, (1 - level) / 2, fitted.estimate.covariance, _shortfall(fitted)), unseen
+    )
     source.require(predictor.columns)
     return on_each_partition(source.per_row(function, predictor.columns, function.outputs), without_undetermined)

@@ -188,14 +188,6 @@ def finish_prediction(kind: str, frame: Any) -> Any:
     return frame if "std_error" in frame.columns else frame["estimate"].rename(kind)
 
 
-def predict(fitted: Fitted, data: Any, target: Target, left: Any, right: Any, level: float | None) -> Any:
-    source, limits = fitted.with_limits(data, left, right, fitted.model.needs_limits(target.kind))
-    function = prediction(fitted, target, limits, data is None, level)
-    source.require(function.predictor.columns)
-    frame = source.per_row(function, function.predictor.columns, function.outputs)
-    return on_each_partition(frame, partial(finish_prediction, target.kind))
-
-
 def distribution(fitted: Fitted, data: Any, left: Any, right: Any) -> Any:
     model = fitted.model
     source, limits = fitted.with_limits(data, left, right, model.needs_limits("observed"))

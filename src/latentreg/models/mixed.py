@@ -265,6 +265,9 @@ class RandomIntercept(Mixed):
     def auxiliary_parameters(self, theta: Array) -> dict[tuple[str, str], Any]:
         return Location.auxiliary_parameters(self, theta)
 
+    def _boundary_notes(self, theta: Array) -> list[str]:
+        return []  # the summary says when sigma_u is 0, and nothing about it calls for a warning
+
     def hypotheses(self) -> list[Hypothesis]:
         return [Hypothesis("Random intercept against pooled", "sigma_u = 0", None, True, self.pooled, boundary=True)]
 

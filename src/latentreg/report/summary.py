@@ -76,6 +76,8 @@ def _groups_text(fitted: Fitted) -> str:
         return ""
     levels = zip(integration.counts, fitted.model.encoder.sampling.groupings, strict=True)
     groups = " and ".join(f"{count:,} of {name_of(grouping)}" for count, grouping in levels)
+    if fitted.parameters.value("sigma_u") == 0:
+        return f"{groups}, whose variance is estimated as 0, which is a valid answer"
     return f"{groups}, up to {integration.nodes:,} quadrature points" if integration.nodes else groups
 
 

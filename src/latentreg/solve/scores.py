@@ -50,10 +50,16 @@ class GroupTotals:
         """Each group's key, stratum, total score and number of observations."""
         keys, strata, totals, sizes = zip(*self._pieces, strict=True)
         codes, distinct = pd.factorize(np.concatenate(keys))
-        stacked = np.concatenate(totals) if all(map(is_dense, totals)) else sparse.vstack(totals, format="csr")
         stratum = np.empty(len(distinct), dtype=np.uint64)
         stratum[codes] = np.concatenate(strata)
-        return distinct, stratum, sum_by(codes, stacked), np.bincount(codes, np.concatenate(sizes))
+        return distinct, stratum, sum_by(codes, stacked(totals)), np.bincount(codes, np.concatenate(sizes))
+
+
+def stacked(blocks: Sequence[DenseOrSparse]) -> DenseOrSparse:
+    """Rows end to end, which are sparse if any of them are."""
+    if all(map(is_dense, blocks)):
+        return np.concatenate(blocks)
+    return sparse.vstack(list(map(sparse.csr_array, blocks)), format="csr")
 
 
 def sum_by(codes: Array, rows: DenseOrSparse) -> DenseOrSparse:

@@ -22,6 +22,7 @@ from latentreg.solve.linalg import as_dense
 from latentreg.solve.mixed.integrand import Point
 from latentreg.solve.mixed.objective import Integrated, MixedObjective
 from latentreg.solve.mixed.panels import Panel
+from latentreg.solve.scores import stacked
 from latentreg.variance.covariance import Between, Covariance
 
 MANY_GROUPS = 500  # with more, t on the groups' degrees of freedom is within 0.3% of the normal, and serves every term
@@ -88,7 +89,7 @@ def _group_products(structure: Structure, point: Point, panel: Panel) -> tuple[A
         weighted = side.counted(columns * -terms.second[MEAN, MEAN])
         products = add(products, side.total(weighted[:, None] * columns).transpose(2, 0, 1))
         totals = [side.rows.designs[MEAN].group_totals(side.owners, len(panel.keys), each) for each in weighted]
-        crossed = add(crossed, sparse.vstack(list(map(sparse.csr_array, totals)), format="csr"))
+        crossed = add(crossed, stacked(totals))
     return products, crossed
 
 

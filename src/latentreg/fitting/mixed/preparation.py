@@ -47,7 +47,7 @@ def _pairs(names: list[str], batch: Batch) -> list[pd.DataFrame]:
 
 def better_designs(structure: Structure, batches: Blocks[Batch]) -> dict[str, Design]:
     """Uncorrelated columns for the blocks that need them, as with a calendar year and its square."""
-    designs = {}
+    designs: dict[str, Design] = {}
     for block in structure.blocks:
         if (design := structure.design(block)) is None:
             continue
@@ -58,7 +58,7 @@ def better_designs(structure: Structure, batches: Blocks[Batch]) -> dict[str, De
                 "column for a category. For an intercept in each category of each group, write (1 | id/category)."
             )
         if block.size - design.has_intercept > 1 and (triangles := batches.sum(partial(_triangles, block))):
-            triangle = np.linalg.qr(np.vstack(triangles), mode="r")
+            triangle = np.asarray(np.linalg.qr(np.vstack(triangles), mode="r"))
             shares = triangle.diagonal() ** 2 / (triangle**2).sum(axis=0)[: len(triangle)]
             if len(triangle) == block.size and ROUNDING < shares.min() < OWN_SHARE:
                 matrix = linalg.solve_triangular(triangle, np.diag(triangle.diagonal()))

@@ -41,7 +41,8 @@ class Block:
 
 def blocks_of(terms: Sequence[RandomTerm], columns: Collection[str]) -> tuple[tuple[Block, ...], dict[str, Design]]:
     """With the designs of their loadings."""
-    blocks, designs = [], {}
+    blocks = []
+    designs: dict[str, Design] = {}
     for at, (grouping, own) in enumerate(terms):
         blocks.append(Block(grouping, tuple(f"random {at}.{column}" for column in range(len(own)))))
         if own != ((),):
@@ -76,7 +77,7 @@ class Structure:
 
     def places(self, block: Block) -> Array:
         """Where each entry of the block's root F stands among the parameters."""
-        return np.arange(block.size)[:, None] + [self.layout[name].start for name in block.loadings]
+        return np.asarray(np.arange(block.size)[:, None] + [self.layout[name].start for name in block.loadings])
 
     def root(self, blocks: Sequence[Block], theta: Array) -> Array:
         return np.asarray(linalg.block_diag(*(theta[self.places(block)] for block in blocks)))
@@ -88,7 +89,7 @@ class Structure:
 
     def reported(self, theta: Array) -> dict[tuple[str, str], Any]:
         """Standard deviations and correlations, by equation and term. Theta may be complex."""
-        found = {}
+        found: dict[tuple[str, str], Any] = {}
         for block in self.of(*self.groupings):
             root, terms = self.natural(block, theta[self.places(block)]), self.terms(block)
             spreads = np.sqrt((root * root).sum(axis=1))
@@ -120,7 +121,7 @@ def terms_in(blocks: Sequence[Block], rows: Rows) -> Array:
 
 def triangular(root: Array, order: Array) -> Array:
     """The root of the same covariance that is lower triangular when its terms are taken in this order."""
-    lower = np.linalg.qr(root[order].T, mode="r").T
+    lower = np.asarray(np.linalg.qr(root[order].T, mode="r")).T
     rotated = np.empty(lower.shape)
     rotated[order] = lower * np.where(lower.diagonal() < 0, -1, 1)
     return rotated + 0.0  # which turns -0.0 into 0.0

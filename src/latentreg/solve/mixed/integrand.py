@@ -179,4 +179,4 @@ class Integrand:
         return np.asarray(side.summed(chances) - modes.dot(whitened, whitened) / 2)
 
     def effects(self, points: Array) -> Array:
-        return self.centres + modes.times(self.axes, points)
+        return np.asarray(self.centres + modes.times(self.axes, points))

@@ -6,12 +6,10 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import sparse
 
 from latentreg.arrays import Array, DenseOrSparse
 from latentreg.likelihoods.derivatives import Derivatives
 from latentreg.solve.blocks import Blocks, LocalBlocks, add
-from latentreg.solve.linalg import is_dense
 from latentreg.solve.mixed.integrand import Integrand, Point
 from latentreg.solve.mixed.nested import NestedPosterior, Slice
 from latentreg.solve.mixed.panels import Level, Panel, Runs
@@ -19,7 +17,7 @@ from latentreg.solve.mixed.posterior import Posterior, weighted_covariance
 from latentreg.solve.mixed.rules import FINE, Accuracy
 from latentreg.solve.mixed.score_variance import score_variance
 from latentreg.solve.objective import Evaluation, Layout, chain_rule, evenly_spread
-from latentreg.solve.scores import Scored, score_totals
+from latentreg.solve.scores import Scored, score_totals, stacked
 
 
 class Integrated:
@@ -64,7 +62,7 @@ class Integrated:
 
     def _between_nodes(self, pieces: list[DenseOrSparse], nodes: list[tuple[Array, Array]]) -> DenseOrSparse:
         outer, chances = map(np.concatenate, zip(*nodes, strict=True))
-        scores = np.concatenate(pieces) if all(map(is_dense, pieces)) else sparse.vstack(pieces, format="csr")
+        scores = stacked(pieces)
         order, weights = np.argsort(outer, kind="stable"), self.panel.weights
         owners = Runs(np.bincount(outer, minlength=len(weights)))
         return weighted_covariance(scores[order], chances[order], owners, weights)

@@ -24,6 +24,7 @@ from latentreg.solve.mixed.rules import Accuracy
 GRID_CELLS = 60_000  # rows x nodes at a time, so that the arrays stay in the processor's cache
 MOST_CELLS = 4_000_000  # for one long group
 KEPT_CELLS = 4_000_000  # a panel's grids beyond these are computed again when they are needed
+FEW_PRODUCTS = 8_000  # fewer are summed sooner than a sparse operator is built
 GROUP_COST = 1  # a group's own arrays cost about as much as those of one row
 
 
@@ -44,6 +45,8 @@ class Grid(NamedTuple):
     def totals(self, columns: Array, values: Array) -> Array:
         """Each group's sum of column x value over its hidden rows: (columns, groups, nodes)."""
         width, count = columns.shape
+        if columns.size * values.shape[1] < FEW_PRODUCTS:
+            return self.members.total(columns[:, None] * values.T).swapaxes(1, 2).copy()
         starts = np.append((count * np.arange(width)[:, None] + self.members.starts).ravel(), width * count)
         shape = (width * len(self.groups), count)
         operator = sparse.csr_array((columns.ravel(), np.tile(np.arange(count), width), starts), shape=shape)
@@ -65,7 +68,7 @@ class Posterior:
 
     def __init__(self, integrand: Integrand, accuracy: Accuracy, least_rung: int = 0) -> None:
         self.integrand, self.panel, self._accuracy = integrand, integrand.panel, accuracy
-        panel, (axes, groups) = self.panel, integrand.widths.shape
+        panel, axes, groups = self.panel, len(integrand.widths), len(integrand.constant)
         size, rows = axes + 1, panel.hidden.rows.count
         self.loglik, self.errors, self.nodes = np.empty(groups), np.zeros(groups), np.zeros(groups)
         self.excess = np.zeros(groups)  # the error over what is allowed, which exceeds 1 only where nodes ran out
@@ -81,6 +84,8 @@ class Posterior:
         self._allowed = accuracy.allowed(1 / (integrand.axes**2).sum(axis=0) + self.outer_information)
         rungs = np.zeros((axes, groups), np.intp) if panel.hints.rungs is None else panel.hints.rungs
         self.rungs = np.maximum(rungs, least_rung * (panel.hidden.counts > 0))
+        if rows and accuracy is not rules.ROUGH:
+            self.rungs = np.maximum(self.rungs, rules.free_rung(rows + GROUP_COST * groups, axes))
         self._integrate()
         panel.hints.rungs = self.rungs
 

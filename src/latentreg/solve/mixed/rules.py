@@ -17,6 +17,7 @@ POINTS = np.array([3, 4, 5, 7, 9, 12, 16, 21, 28, 38, 52, *(80 * 2**step for ste
 MOST_HERMITE = 52  # a finer rule is evenly spaced, as Gauss and Hermite's nearly is, and ends where the density does
 REACH = 6.5  # a posterior falls at least as fast as its prior, and so by 1e-9 at this distance from its mode
 MERGED_CELLS = 5_000  # sharing a finer rule costs less than another round of Python calls, up to this many rows x nodes
+FREE_CELLS, MOST_FREE = 12_000, 21  # so many points on one axis usually give ten digits
 FORGIVEN = 30.0  # the information is a difference of terms, which may be this much larger before the rule must improve
 ROUNDING = 1e-11  # no rule does better
 LEAST_GAIN = 0.03  # even the coarsest rule is credited with this accuracy, in guessing how many points are needed
@@ -65,6 +66,11 @@ def node_counts(rungs: Array, reach: Array) -> Array:
     """At most, for each group."""
     points = POINTS[rungs]
     return np.asarray(np.minimum(points, 1 + 2 * reach * np.sqrt(points) / np.pi).prod(axis=0))
+
+
+def free_rung(rows: int, axes: int) -> int:
+    """A rule that costs so few rows little more than the coarsest would, and spares them further tries."""
+    return max(int(np.searchsorted(POINTS, min((FREE_CELLS / rows) ** (1 / axes), MOST_FREE), "right")) - 1, 0)
 
 
 def shared_rules(rungs: Array, costs: Array, groups: Array) -> Iterator[tuple[Array, Array]]:

@@ -13,6 +13,7 @@ from latentreg.solve.matrix import Matrix
 from latentreg.solve.mixed.panels import Runs, Side
 from latentreg.solve.mixed.posterior import Grid, Posterior, weighted_covariance
 from latentreg.solve.objective import per_row
+from latentreg.solve.scores import stacked
 
 MOST_DENSE_COLUMNS = 40  # a design with more, most of them dummies, stays sparse
 
@@ -106,9 +107,9 @@ def score_variance(posterior: Posterior, weights: Array) -> DenseOrSparse:
 
 
 def _covariance(parts: list[DenseOrSparse], chances: Array, weights: Array) -> DenseOrSparse:
-    if not all(map(is_dense, parts)):
-        scores = sparse.vstack(list(map(sparse.csr_array, parts)), format="csr").T.tocsr()
-        return weighted_covariance(scores, chances.ravel(), Runs(np.full(len(weights), chances.shape[1])), weights)
-    scores = np.concatenate(parts)
+    scores = stacked(parts)
+    if not is_dense(scores):
+        owners = Runs(np.full(len(weights), chances.shape[1]))
+        return weighted_covariance(scores.T.tocsr(), chances.ravel(), owners, weights)
     means = np.einsum("kgn,gn->kg", scores.reshape(len(scores), *chances.shape), chances)
     return np.dot(scores * (chances * weights[:, None]).ravel(), scores.T) - np.dot(means * weights, means.T)
