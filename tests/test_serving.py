@@ -23,6 +23,8 @@ def test_records_predict_as_their_table_does(fit):
     records, expected = ROWS.to_dict("records"), fit.predict(ROWS, "observed")
     pd.testing.assert_series_equal(fit.predict(records, "observed"), expected)
     assert fit.predict(records[2] | {"tags": ["new", "sale"]}, "observed").tolist() == pytest.approx([expected[2]])
+    assert fit.predict(ROWS.iloc[2], "observed").tolist() == pytest.approx([expected[2]])
+    assert fit.predict([], "observed").empty and fit.predict([], "quantile", q=[0.1, 0.9]).shape == (0, 2)
     pd.testing.assert_frame_equal(fit.predict_interval(records), fit.predict_interval(ROWS))
 
 
@@ -90,6 +92,20 @@ def test_strange_rows_in_intervals_and_partitions(fit):
     rows = ROWS.assign(shop=["a", "new", "new", "new", "a", "b"])
     expected = fit.predict_interval(ROWS).mask(rows.shop == "new")
     pd.testing.assert_frame_equal(fit.predict_interval(dd.from_pandas(rows, 3), unseen="nan").compute(), expected)
+
+
+def test_strange_rows_in_intervals_for_new_values(fit):
+    rows = ROWS.assign(x=[50, *ROWS.x[1:]])
+    expected = fit.predict_interval(ROWS, new_value=True).mask(rows.x == 50)
+    pd.testing.assert_frame_equal(fit.predict_interval(rows, new_value=True, unseen="nan"), expected)
+
+
+def test_several_quantiles_and_a_new_group_under_random_effects():
+    fit = lr.tobit("y ~ z + (1 | week)", DATA.assign(y=(DATA.latent + DATA.week / 3).clip(0)), left=0)
+    found = fit.predict(ROWS.assign(week=[0, 9, 2, 3, 4, 5]), "quantile", q=[0.1, 0.9], given_group=True, unseen="nan")
+    for level in (0.1, 0.9):
+        expected = fit.predict(ROWS, "quantile", q=level, given_group=True).mask(ROWS.index == 1)
+        np.testing.assert_allclose(found[level], expected)
 
 
 def test_a_spline_that_may_extrapolate_still_does():

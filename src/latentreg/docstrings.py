@@ -23,6 +23,11 @@ _SHARED = {
     "count": ("int", "The number of completed data sets."),
     "data": ("DataFrame or path, optional", "Other rows. By default, those that the fit was given."),
     "flag": ("bool", "Whether to add the column `imputed`, which is true where a value was replaced."),
+    "given_group": (
+        "bool or str",
+        "With random effects: True predicts for each row's own group, and the name of the outer level for a new inner "
+        "group in it. By default, a prediction is for the population of groups.",
+    ),
     "kind": (
         "str",
         'What to predict: the mean of the outcome without limits ("latent"), as recorded ("observed") or inside the '

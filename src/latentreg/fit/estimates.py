@@ -9,6 +9,7 @@ from latentreg.docstrings import documented
 from latentreg.fitting.specify import Request
 from latentreg.inference import (
     absorbed,
+    random_effects,
     ratios,
     statistics,
 )
@@ -170,3 +171,15 @@ class Estimates:
             `factor`, `level` and `estimate`. A level that is wholly at a limit has no estimate, and no row.
         """
         return absorbed.fixed_effects(self._fitted)
+
+    def random_effects(self) -> pd.DataFrame:
+        """Each group's random effects, as its rows show them: their posterior means.
+
+        The errors include those of the estimated parameters, unless the fit has `small_sample=False`.
+
+        Returns
+        -------
+        DataFrame
+            A row for each group and term, with `factor`, `level`, `term`, `estimate` and `std_error`.
+        """
+        return random_effects.random_effects(self._fitted)

@@ -6,7 +6,6 @@ from typing import Any
 import pandas as pd
 
 from latentreg.docstrings import documented
-from latentreg.errors import check_choice
 from latentreg.fit.estimates import Estimates, Names
 from latentreg.inference import (
     new_values,
@@ -17,6 +16,7 @@ from latentreg.inference import (
 from latentreg.inference.averages import margins
 from latentreg.inference.averages.margins import Averaging
 from latentreg.inference.averages.treatment_effects import treatment_effects
+from latentreg.inference.given_group import predict_given_group
 from latentreg.inference.prediction import Target
 from latentreg.tables.groups import names_of
 
@@ -33,6 +33,7 @@ class Predictions(Estimates):
         q: float | Sequence[float] | None = None,
         value: float | Sequence[float] | None = None,
         unseen: str = "error",
+        given_group: bool | str = False,
     ) -> Any:
         """Predict one value for each row. `data` may also be one record, as a dict, or a list of them.
 
@@ -43,6 +44,13 @@ class Predictions(Estimates):
             whose columns bear those numbers.
         """
         wanted = serving.targets_of(self._fitted.model, kind, q, value)
+        if given_group:
+            return serving.each_of(
+                wanted,
+                lambda target: predict_given_group(
+                    self._fitted, data, target, (left, right), given_group, unseen=unseen
+                ),
+            )
         return serving.predict(self._fitted, data, wanted, left, right, None, unseen)
 
     def predict_interval(
@@ -57,6 +65,7 @@ class Predictions(Estimates):
         q: float | None = None,
         value: float | None = None,
         unseen: str = "error",
+        given_group: bool | str = False,
     ) -> Any:
         """Predict for each row, with a confidence interval for that mean or chance, or an interval for a new value.
 
@@ -67,9 +76,10 @@ class Predictions(Estimates):
             With `new_value`: `median`, `pred_low` and `pred_high`.
         """
         target = Target.of(self._fitted.model, kind, q, value)
+        if given_group:
+            return predict_given_group(self._fitted, data, target, (left, right), given_group, level, new_value, unseen)
         if new_value:
-            check_choice("unseen", unseen, ["error"])
-            return new_values.prediction_intervals(self._fitted, data, target, left, right, level)
+            return new_values.prediction_intervals(self._fitted, data, target, left, right, level, unseen)
         return serving.predict(self._fitted, data, target, left, right, level, unseen)
 
     def distribution(self, data: Any = None, *, left: Any = None, right: Any = None) -> Any:

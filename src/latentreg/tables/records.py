@@ -17,15 +17,15 @@ def is_record(data: Mapping[Any, Any], wanted: Collection[str]) -> bool:
     return bool(data) and all(map(pd.api.types.is_scalar, used or data.values()))
 
 
-def from_records(records: Sequence[Any]) -> Table:
-    """A name that some records lack is missing there."""
+def from_records(records: Sequence[Any], wanted: Collection[str]) -> Table:
+    """A name that some records lack is missing there. An empty list has every column that is wanted."""
     for number, record in enumerate(records):
         if not isinstance(record, Mapping):
             raise DataError(
                 f"A list as data must hold one dict for each row, but item {number} is of type {type(record).__name__}."
             )
     copies = [dict(record) for record in records]  # the caller may go on to edit its own
-    keys = {text_name(name): name for record in copies for name in record}
+    keys = {text_name(name): name for record in copies or [wanted] for name in record}
 
     def fetch(name: str) -> Any:
         return _column([record.get(keys[name]) for record in copies])

@@ -105,9 +105,11 @@ def table_source(data: Any, wanted: Collection[str]) -> Source:
     if isinstance(data, pd.DataFrame):
         return snapshot(data, wanted)
     if isinstance(data, Mapping):
-        return from_records([data]) if is_record(data, wanted) else _from_mapping(data)
+        return from_records([data], wanted) if is_record(data, wanted) else _from_mapping(data)
     if isinstance(data, list | tuple):
-        return from_records(data)
+        return from_records(data, wanted)
+    if isinstance(data, pd.Series) and is_record(data.to_dict(), wanted):  # one row of a DataFrame
+        return from_records([data.to_dict()], wanted)
     if isinstance(data, np.ndarray) and data.dtype.names:
         return _from_mapping({name: data[name] for name in data.dtype.names})
     libraries = {kind.__module__.split(".")[0] for kind in type(data).__mro__}
