@@ -11,6 +11,8 @@ from pathlib import Path
 import suites
 from absorbed import absorbed
 from distributions import distributions
+from estimators import estimators
+from mixed import mixed
 from summaries import inequality
 
 SUITES = {
@@ -18,6 +20,7 @@ SUITES = {
     for suite in (
         *(suites.tobit, suites.family, distributions, suites.inference, suites.replicates, absorbed, inequality),
         *(suites.groups, suites.command_line, suites.wide, suites.dask, suites.alternatives, suites.interfaces),
+        *(mixed, estimators),
     )
 }
 PAGE = Path(__file__).parents[1] / "docs" / "speed.md"

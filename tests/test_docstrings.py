@@ -13,7 +13,7 @@ from latentreg.declaration import declarations
 from latentreg.options import COMMON_OPTIONS
 
 PUBLIC = {name: getattr(lr, name) for name in lr.__all__} | {
-    name: getattr(sklearn, name) for name in ("TobitRegressor", "TruncatedRegressor")
+    name: getattr(sklearn, name) for name in ("TobitRegressor", "TruncatedRegressor", "BoostedTobitRegressor")
 }
 WITH_METHODS = ("Fit", "GroupedFit", "Plots", "Censored", "Truncated", "Selected")
 MEMBERS = {

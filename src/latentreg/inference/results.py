@@ -1,6 +1,5 @@
 """Results of any origin in one shape, for tables and pooling: fits, frames of estimates, statsmodels and pyfixest."""
 
-import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -96,8 +95,6 @@ def _of_fit(fitted: Fitted) -> Result:
     model, found, parameters = fitted.model, fitted.estimate, fitted.parameters
     encoder, counts = model.encoder, found.counts
     clusters = encoder.sampling.clusters
-    # The summary's own counts, which in a survey include the clusters outside a subset.
-    counted = [re.search(rf"\b{re.escape(name)} \(([\d,]+)\)", found.covariance.description) for name in clusters]
     figures = {
         OBSERVATIONS: counts.total,
         "Left-censored": counts.left,
@@ -109,7 +106,7 @@ def _of_fit(fitted: Fitted) -> Result:
         encoder.rule.name,
         list(model.absorbed),
         ["" if name == "<cluster>" else name for name in clusters],
-        [int(match[1].replace(",", "")) for match in counted if match],
+        list(found.covariance.clusters.values()),
         figures,
     )
     likelihood = Likelihood(

@@ -10,7 +10,7 @@ from numbers import Real
 from typing import Any, NamedTuple
 
 from latentreg.errors import calling_frame
-from latentreg.formula.parsing import has_dot, split_absorbed, words
+from latentreg.formula.parsing import has_dot, split_absorbed, split_random, words
 from latentreg.options import Form
 from latentreg.tables.table import EVERY_COLUMN
 
@@ -127,7 +127,10 @@ def wanted_columns(formula: str, options: Iterable[tuple[Form, Any]], also: Coll
     """An option's text may be a column's name or an expression. `also` are by= columns and other late options."""
     roles: dict[str, Role] = defaultdict(lambda: Role(0))
     regression, absorbed = split_absorbed(formula)
-    pattern, codes = None, [regression]
+    regression, random = split_random(regression)
+    pattern, codes = None, [regression, *(terms for terms, _, _ in random)]
+    for name in (name for _, _, groups in random for name in words(groups) - {"C"}):
+        roles[name] |= Role.LABEL
     for piece in _ABSORBED_PIECE.finditer(absorbed or ""):
         if piece["id"]:
             roles |= {name: roles[name] | Role.LABEL for name in words(piece["id"])}

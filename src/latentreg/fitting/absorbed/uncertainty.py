@@ -16,6 +16,7 @@ from latentreg.fitting.uncertainty.choices import (
     REPAIRED,
     Influence,
     Uncertainty,
+    cluster_counts,
     sandwich_description,
 )
 from latentreg.fitting.uncertainty.resampling import Refitting, Reweighting, resampled
@@ -104,7 +105,15 @@ class Variances:
         if (unseen := job.unseen) is not None:
             description += f"; none for what rests on one {'cluster' if job.meats[0].way else 'row'}"
         df = min(meat.df for meat in job.meats) if job.meats[0].way or sampling.strata else np.inf
-        covariance = Covariance(matrix, self.choice.kind, description, df, corrections=job.corrections, unseen=unseen)
+        covariance = Covariance(
+            matrix,
+            self.choice.kind,
+            description,
+            df,
+            corrections=job.corrections,
+            unseen=unseen,
+            clusters=cluster_counts(sampling, job.meats),
+        )
         return Uncertainty(self.found.theta, covariance, Influence(census), [REPAIRED] if job.was_repaired else [])
 
     def _from_refits(self) -> Uncertainty:
