@@ -5,20 +5,24 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
+from scipy import special
 
 from latentreg.arrays import Array, DenseOrSparse, PerRow
 from latentreg.errors import EstimationError
+from latentreg.families.laws import NORMAL
 from latentreg.fitting.solution import Separated
 from latentreg.likelihoods.outcome import Outcome
 from latentreg.likelihoods.selection import INDEX, probit, selection_sign
 from latentreg.sample.first_pass import Counts, FirstPass
 from latentreg.solve.blocks import add
+from latentreg.solve.linalg import as_dense
 from latentreg.solve.newton import Maximum, NoMaximum, Search
 from latentreg.solve.objective import Part, RowObjective, Rows
 from latentreg.solve.separation import SIDED, find_separation
 
 CERTAIN = 1e-6  # a log-likelihood per row this near 0 means that every row is predicted perfectly
 SURE_INDEX = 4.0  # a row this far on its own side has a chance of 0.99997, and may be running to infinity
+MOST_EXPLAINED = 0.8  # with skewed regressors, a guess at this share can exceed 1
 ROUGH_ITERATIONS = 25  # a probit that needs more has a separation, perhaps only in the subsample
 
 
@@ -43,7 +47,7 @@ class Probit:
         ]
 
     def _alone(self, objective: RowObjective) -> RowObjective:
-        return replace(objective, parts=objective.parts.map(self._parts))
+        return RowObjective(objective.layout, objective.parts.map(self._parts), objective.factor)
 
     def maximise(
         self,
@@ -100,6 +104,21 @@ def _selection_rows(parts: list[Part]) -> Sided:
 
 
 SELECTION = Probit(INDEX, _selection_rows)
+
+
+def guessed_probit(first_pass: FirstPass, free: Array) -> Array:
+    """The selection's coefficients from least squares on its sign, scaled as is right for normal regressors.
+
+    The design has an intercept, and the target of its cross-products is that sign.
+    """
+    totals, fit = as_dense(first_pass.products[INDEX][:1])[0], first_pass.least_squares(INDEX, free)
+    means = totals / totals[0]
+    threshold = special.ndtri(np.clip((1 + means[-1]) / 2, CERTAIN, 1 - CERTAIN))
+    growth = np.exp(-NORMAL.log_density(threshold)) / 2
+    explained = (1 - means[-1] ** 2 - fit.residual_squares / totals[0]) * growth**2  # of the latent variance
+    coefficients = fit.coefficients * growth
+    coefficients[0] += threshold - means[:-1] @ coefficients
+    return np.asarray(coefficients / np.sqrt(1 - min(explained, MOST_EXPLAINED)))
 
 
 def check_both_sides(counts: Counts) -> None:

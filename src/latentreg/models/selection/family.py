@@ -14,7 +14,7 @@ from latentreg.fitting.maxima.peaks import NEGLIGIBLE, Branch
 from latentreg.fitting.model import Hypothesis, Model
 from latentreg.fitting.parameterised import Range
 from latentreg.fitting.predictive import RowLimits
-from latentreg.fitting.probit import SELECTION, check_both_sides
+from latentreg.fitting.probit import Probit, Sided, check_both_sides, guessed_probit
 from latentreg.fitting.solution import Separated, Solution
 from latentreg.fitting.wording import BRACKETED, Wording
 from latentreg.formula.design import Design
@@ -22,7 +22,7 @@ from latentreg.likelihoods.derivatives import Predictors
 from latentreg.likelihoods.joint import ONE_REGIME, Joint, Regime, Seen
 from latentreg.likelihoods.location_scale import SCALE
 from latentreg.likelihoods.outcome import Outcome
-from latentreg.likelihoods.selection import INDEX, RHO, probit
+from latentreg.likelihoods.selection import INDEX, RHO, probit, selection_sign
 from latentreg.models.selection.rho_report import RhoReport
 from latentreg.models.selection.rho_scan import beyond_edge
 from latentreg.models.selection.rho_search import RhoSearch
@@ -178,9 +178,12 @@ class SelectionFamily(Model):
                 exact[regime] = own[regime.mean].products[COLUMNS], own[regime.mean].exact_weight
         return SelectedRows(self.layout, first_pass.parts, columns=self._columns, exact=exact)
 
-    def _selection_only(self, objective: RowObjective) -> RowObjective:
-        """Rows that have the selection's design under its own name."""
-        return RowObjective(self.layout, objective.parts.map(partial(_with_index, self._columns)), objective.factor)
+    def _probit(
+        self, objective: RowObjective, pilot: RowObjective | None, first_pass: FirstPass, free: Array, start: Array
+    ) -> Array:
+        """The selection equation, fitted alone."""
+        alone = Probit(INDEX, partial(_selection_rows, self._columns))
+        return alone.maximise(objective, pilot, first_pass, free, start, rough=True).theta
 
     # The search
 
@@ -197,11 +200,20 @@ class SelectionFamily(Model):
             found = search.maximise(objective, start)
             return Solution(found.theta, found.value, found.information, free)
         pilot = pilot_of(objective, first_pass.rows)
-        selection, of_pilot = self._selection_only(objective), pilot and self._selection_only(pilot)
-        passing = SELECTION.maximise(selection, of_pilot, first_pass, free, np.zeros(len(free)), rough=True).theta
-        start = passing + self.outcome_start(objective, pilot, first_pass, free)
+        nearest, start = self.maximum == "nearest", np.zeros(len(free))
+        is_guessed = self.encoder.designs[INDEX].has_intercept and not self.encoder.separations
+        if is_guessed:
+            start[self.layout[INDEX]] = guessed_probit(first_pass, free[self.layout[INDEX]])
+        fit_probit = partial(self._probit, objective, pilot, first_pass, free)
+        if nearest or pilot is not None or not is_guessed:  # on few rows, the scan improves the guess for less
+            start = fit_probit(start)
+        start += self.outcome_start(objective, pilot, first_pass, free)
         over_rho = RhoSearch(objective, pilot, search, first_pass.counts.total, self.regimes)
-        peaks, nearest = over_rho.peaks(start), self.maximum == "nearest"
+        peaks = over_rho.peaks(start)
+        if any(isinstance(end, NoMaximum) for end in peaks.ends):
+            fit_probit(
+                np.zeros(len(free))
+            )  # which raises, if the cause is a term that predicts the selection perfectly
         if nearest:
             chosen = search.attempt(objective, self.start_for_nearest(objective, first_pass, free, start), pilot)
         else:
@@ -326,12 +338,13 @@ class SelectionFamily(Model):
         return (0.0, np.inf) if kind == "mills" else super().bounds(kind, limits)
 
 
-def _with_index(columns: SharedColumns | None, parts: list[Part]) -> list[Part]:
+def _selection_rows(columns: SharedColumns | None, parts: list[Part]) -> Sided:
+    """Rows that have the selection's design under its own name."""
     found = []
     for likelihood, rows in parts:
         if columns is not None and isinstance(likelihood, Linear):
             rows = Rows(rows.count, {INDEX: columns.of_selection(rows.designs[COLUMNS])}, rows.recorded, rows.weights)
-        found.append(Part(likelihood, rows))
+        found.append((rows, selection_sign(rows.recorded)))
     return found
 
 

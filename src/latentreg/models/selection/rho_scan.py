@@ -4,15 +4,18 @@ For a fixed rho the likelihood has one maximum (Olsen 1982). So its profile over
 Throughout, t is atanh(rho), which is the parameter that is estimated.
 """
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise, takewhile
+from typing import NamedTuple
 
 import numpy as np
 
 from latentreg.arrays import Array
 from latentreg.fitting.maxima.peaks import NEGLIGIBLE, Branch
+from latentreg.solve.linalg import Cholesky, as_dense, submatrix
 from latentreg.solve.newton import Maximum, NoMaximum, Reason, Search
 from latentreg.solve.objective import RowObjective
 
@@ -29,10 +32,46 @@ CLEAR_FALL = 5 * NEGLIGIBLE  # a profile that falls by this much beside a maximu
 NARROW = 4  # so few plausible points of the grid around one peak leave no room for another
 
 GRID_ITERATIONS = 40  # the problem is concave, so a search that needs more has failed
-FINEST_GRID_TOLERANCE = 1e-9  # the grid is fitted to one unit of log-likelihood, where rounding allows
+# A search on the grid ends when Newton's last step gains little enough for its forecast of that gain to be trusted.
+GRID_UNITS, NEARLY_QUADRATIC = 4.0, 0.004  # of log-likelihood: in all, and at most for each row
+ROUGH_SHARE = 0.5  # of how far the point is expected to lie below the best
+FINEST_GRID_TOLERANCE = 1e-9  # what rounding allows
+SHORT_STEP = 0.3  # in t: about half way to the next point of the grid
 EDGE_TOLERANCE = 1e-7  # enough to compare log-likelihoods to a fraction of NEGLIGIBLE
 
-Profile = dict[float, Maximum]  # the maximum at each fixed t
+
+class Point(NamedTuple):
+    """The maximum at one fixed t, and how it moves with t."""
+
+    theta: Array
+    value: float
+    t: float
+    slope: float  # of the profile
+    curvature: float  # positive where the profile bends down
+    tangent: Array  # the parameters' derivatives in t
+
+    @classmethod
+    def of(cls, found: Maximum, free: Array, place: int) -> "Point":
+        tangent, with_t = np.zeros(len(free)), as_dense(found.information[place : place + 1])[0]
+        tangent[free], tangent[place] = -Cholesky(submatrix(found.information, free)).solve(with_t[free]), 1
+        slope, curvature = float(found.gradient @ tangent), float(with_t @ tangent)
+        return cls(found.theta, found.value, float(found.theta[place]), slope, curvature, tangent)
+
+    def carried_to(self, t: float) -> Array:
+        """A start for another t. The other parameters move nearly in proportion to rho."""
+        theta = self.theta + self.tangent * ((math.tanh(t) - math.tanh(self.t)) * math.cosh(self.t) ** 2)
+        return np.asarray(theta)
+
+    def uphill(self, place: int) -> Array:
+        """A start for the climb: Newton's step along the profile, unless that is a long one."""
+        if not abs(self.slope) < SHORT_STEP * self.curvature:
+            return self.theta
+        theta = self.carried_to(t := self.t + self.slope / self.curvature)
+        theta[place] = t
+        return theta
+
+
+Profile = dict[float, Point]
 
 
 def beyond_edge(places: list[int], theta: Array) -> bool:
@@ -58,8 +97,12 @@ class RhoScan:
         """One unit of log-likelihood in the objective, whose weights need not average 1."""
         return self.search.size / self.observations
 
+    @cached_property
+    def _place(self) -> int:
+        return self.objective.layout[self.rho].start
+
     def t(self, theta: Array) -> float:
-        return float(theta[self.objective.layout[self.rho].start])
+        return float(theta[self._place])
 
     def _with_rho_held(self, tolerance: float) -> Search:
         return replace(self.search, free=self.search.free & ~self._held, tolerance=tolerance, escaped=None)
@@ -90,7 +133,7 @@ class RhoScan:
             plausible = []
             for t in self._tops(profile):
                 kept = plausible if t in in_doubt or sample is self.objective else ruled_out
-                kept.append(profile[t].theta)
+                kept.append(profile[t].uphill(self._place))
             if self._may_hide_peak_at_zero(profile, sample):
                 if sample is self.objective:
                     plausible.append(start)
@@ -102,20 +145,26 @@ class RhoScan:
         return plausible, ruled_out
 
     def _profile(self, sample: RowObjective, starts: dict[float, Array | None], first: Array) -> Profile:
-        """Maximise at each t, outward from zero. One that has no start of its own takes its neighbour's maximum."""
+        """Maximise at each t, outward from zero. One that has no start of its own follows on from its neighbour."""
         rows = self.observations / sample.factor
-        search = replace(self._with_rho_held(max(1 / rows, FINEST_GRID_TOLERANCE)), iterations=GRID_ITERATIONS)
-        too_deep = max(DEEP, 2 * PLAUSIBLE / rows) * search.size
+        finest = max(1 / rows, min(GRID_UNITS / rows, NEARLY_QUADRATIC), FINEST_GRID_TOLERANCE)
+        search = replace(self._with_rho_held(finest), iterations=GRID_ITERATIONS)
+        too_deep, best = max(DEEP, 2 * PLAUSIBLE / rows) * search.size, -np.inf
         profile: Profile = {}
         for sign in (1, -1):
-            neighbour = first
+            neighbour = profile.get(GRID[0])
             for t in sorted((t for t in starts if sign * t > 0), key=abs):
-                own = starts[t]
-                found = search.attempt(sample, np.where(self._held, t, neighbour if own is None else own))
+                own, search.tolerance = starts[t], finest
+                if own is None and neighbour is not None:
+                    own, expected = neighbour.carried_to(t), neighbour.value + neighbour.slope * (t - neighbour.t)
+                    search.tolerance = max(finest, ROUGH_SHARE * min(best - expected, too_deep) / search.size)
+                found = search.attempt(sample, np.where(self._held, t, first if own is None else own))
+                if isinstance(found, NoMaximum) and starts[t] is None and neighbour is not None:
+                    found = search.attempt(sample, np.where(self._held, t, neighbour.theta))
                 if isinstance(found, NoMaximum):
                     break
-                profile[t], neighbour = found, found.theta
-                if found.value < max(other.value for other in profile.values()) - too_deep:
+                profile[t] = neighbour = Point.of(found, search.free, self._place)
+                if found.value < (best := max(best, found.value)) - too_deep:
                     break
         return profile
 
@@ -124,9 +173,8 @@ class RhoScan:
         ts = sorted(profile)
         values = [-np.inf, *(profile[t].value for t in ts), -np.inf]
         tops = [t for i, t in enumerate(ts) if values[i] <= values[i + 1] >= values[i + 2]]
-        slopes = {t: self.t(profile[t].gradient) for t in ts}
-        hidden = [a for a, b in pairwise(ts) if slopes[a] > 0 > slopes[b] and a not in tops and b not in tops]
-        return tops + hidden
+        turns = [(a, b) for a, b in pairwise(ts) if profile[a].slope > 0 > profile[b].slope]
+        return tops + [a for a, b in turns if a not in tops and b not in tops]
 
     def _may_hide_peak_at_zero(self, profile: Profile, sample: RowObjective) -> bool:
         """Where the profile is nearly level around rho = 0, a low peak can lie there unseen. Other programs find it."""

@@ -8,7 +8,7 @@ from latentreg.arrays import Array, DenseOrSparse, PerRow
 from latentreg.formula.design import Design
 from latentreg.likelihoods.joint import Joint, Seen
 from latentreg.likelihoods.location_scale import MEAN
-from latentreg.likelihoods.selection import INDEX
+from latentreg.likelihoods.selection import INDEX, selection_sign
 from latentreg.sample.encoder import Encoder
 from latentreg.sample.first_pass import Summary
 from latentreg.solve.blocks import add
@@ -83,16 +83,23 @@ class Summariser:
     def _products(self, rows: Rows, likelihood: object) -> dict[str, Array]:
         mean, products = likelihood.regime.mean if isinstance(likelihood, Joint) else None, {}
         for name, design in rows.designs.items():
-            target = (rows.recorded.point, self.encoder.outcome_origin) if name == mean else (0.0, 0.0)
+            target = (
+                (rows.recorded.point, self.encoder.outcome_origin)
+                if name == mean
+                else (selection_sign(rows.recorded) if name == INDEX else 0.0, 0.0)
+            )
             products[name] = design_products(design, *target, rows.weights)
         return products
 
     def _merged_products(self, rows: Rows) -> dict[str, Array]:
-        """Both equations' cross-products are parts of the merged columns'."""
+        """Both equations' cross-products are parts of the merged columns'. The selection's target is its sign."""
         assert self.columns is not None
         design, width = rows.designs[COLUMNS], self.columns.selection_width
         gram, of_selection = design.cross(design, rows.weights), np.zeros((width + 1, width + 1))
         of_selection[:-1, :-1] = gram[:width, :width]
+        weights = np.ones(rows.count) if rows.weights is None else rows.weights
+        of_selection[-1, :-1] = of_selection[:-1, -1] = design.total(weights * selection_sign(rows.recorded))[:width]
+        of_selection[-1, -1] = weights.sum()
         if rows.recorded.passed < 0:
             return {INDEX: of_selection}
         kept = np.append(self.columns.places, -1)
