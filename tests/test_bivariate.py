@@ -18,7 +18,12 @@ def exact_log_chance(index, low, high, rho):
     mode = optimize.minimize_scalar(
         lambda z: z * z / 2 - special.log_ndtr((index - rho * z) / root), bounds=(low, high), options={"xatol": 1e-12}
     ).x
-    around = [centre + side * 10.0**power for centre in (mode, index / rho) for side in (-1, 1) for power in (-5, -3, -2, -1, 0, 1)]
+    around = [
+        centre + side * 10.0**power
+        for centre in (mode, index / rho)
+        for side in (-1, 1)
+        for power in (-5, -3, -2, -1, 0, 1)
+    ]
     cuts = sorted({low, high, *(cut for cut in around if low < cut < high)})
 
     def log_integrand(z):
@@ -62,7 +67,9 @@ def test_closed_forms():
         assert (log_both_below(h, -np.inf, 0.9) == -np.inf).all()
 
 
-@pytest.mark.parametrize(("low", "high", "rho", "index"), [(20, 21, 0.6, 0.5), (-21, -20, 0.6, 0.5), (3, 3.001, -0.9, -2)])
+@pytest.mark.parametrize(
+    ("low", "high", "rho", "index"), [(20, 21, 0.6, 0.5), (-21, -20, 0.6, 0.5), (3, 3.001, -0.9, -2)]
+)
 def test_a_remote_window_is_no_difference_of_two_chances_near_1(low, high, rho, index):
     with np.errstate(all="ignore"):
         found = SelectedWindow(np.float64(low), np.float64(high), rho, index).log_mass
@@ -102,5 +109,7 @@ def test_a_censored_selected_outcome_by_simulation():
     seen = np.clip(np.exp(0.1 + 0.5 * (0.6 * u + 0.8 * e)), 0.8, 2)[u > 0.4]
     law = lr.Selected(0.1, 0.5, 0.6, 0.4, left=0.8, right=2, dist="lognormal")
     expected = [seen.mean(), seen.var(), np.mean(seen <= 0.8), np.mean(seen > 1.9), np.median(seen), 2]
-    assert [law.mean(), law.var(), law.cdf(0.8), law.sf(1.9), law.ppf(0.5), law.ppf(0.95)] == pytest.approx(expected, abs=4e-3)
+    assert [law.mean(), law.var(), law.cdf(0.8), law.sf(1.9), law.ppf(0.5), law.ppf(0.95)] == pytest.approx(
+        expected, abs=4e-3
+    )
     assert lr.Selected(0, 1, 0, 30).sf(9) == pytest.approx(stats.norm.sf(9), rel=1e-9)

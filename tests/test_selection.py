@@ -40,7 +40,11 @@ def test_derivatives_away_from_the_maximum(name):
 @pytest.mark.parametrize("name", ["exact", "top code", "etregress", "switching", "switching, capped"])
 @pytest.mark.parametrize(
     ("terms", "selection"),
-    [("", SELECTION), (" + C(level) + center(weight)", "d ~ x + z + center(weight) + C(level)"), (" + C(level)", "d ~ 0 + z + g")],
+    [
+        ("", SELECTION),
+        (" + C(level) + center(weight)", "d ~ x + z + center(weight) + C(level)"),
+        (" + C(level)", "d ~ 0 + z + g"),
+    ],
 )
 def test_the_fast_route_reaches_the_maximum_of_the_general_one(name, terms, selection):
     data = DATA.assign(level=DATA.firm % 9)
@@ -141,8 +145,10 @@ def test_no_start_finds_a_higher_switching_maximum(seed):
 
 
 def test_one_error_in_both_equations_is_refused():
-    u = np.random.default_rng(0).normal(size=len(DATA))
-    same = DATA.assign(d=1 * (DATA.z + u > 0), y=DATA.x + u).assign(yes=lambda t: t.y > 0.3, capped=lambda t: t.y.clip(upper=1))
+    u = np.random.default_rng(1).normal(size=len(DATA))
+    same = DATA.assign(d=1 * (DATA.z + u > 0), y=DATA.x + u).assign(
+        yes=lambda t: t.y > 0.3, capped=lambda t: t.y.clip(upper=1)
+    )
     for function, formula, options in [
         (lr.heckman, "capped ~ x", {"right": 1}),
         (lr.heckprobit, "yes ~ x", {}),
@@ -158,7 +164,11 @@ def test_one_error_in_both_equations_is_refused():
     [
         (lambda d: lr.heckman("yes ~ x", d, selection=SELECTION), lr.DataError, "two values.*lr.heckprobit"),
         (lambda d: lr.etregress("I(shifted > 0) ~ x + d", d, selection=SELECTION), lr.DataError, "two values"),
-        (lambda d: lr.ivtobit("shifted_capped ~ x + d", d, right=CAP, endogenous="d", instruments="z"), lr.DataError, "lr.etregress"),
+        (
+            lambda d: lr.ivtobit("shifted_capped ~ x + d", d, right=CAP, endogenous="d", instruments="z"),
+            lr.DataError,
+            "lr.etregress",
+        ),
         (lambda d: lr.heckprobit("wage ~ x", d, selection=SELECTION), lr.DataError, "true and false"),
         (lambda d: lr.heckprobit("yes ~ x", d, selection=SELECTION, right=1), lr.DataError, "no option right="),
         (lambda d: lr.heckprobit("I(0 * yes) ~ x", d, selection=SELECTION), lr.EstimationError, "same in every"),
@@ -168,15 +178,31 @@ def test_one_error_in_both_equations_is_refused():
         (lambda d: lr.etregress("shifted ~ x + d", d, selection="~ z"), lr.DataError, "column of the treatment"),
         (lambda d: lr.etregress("shifted ~ count", d, selection="count ~ z"), lr.DataError, "true and false"),
         (lambda d: lr.etregress("shifted_capped ~ x + d", d, selection=SELECTION), lr.DataError, "pass right=2.2"),
-        (lambda d: lr.etregress("shifted ~ x + d", d[d.d == 1], selection=SELECTION), lr.EstimationError, "Every row is"),
+        (
+            lambda d: lr.etregress("shifted ~ x + d", d[d.d == 1], selection=SELECTION),
+            lr.EstimationError,
+            "Every row is",
+        ),
         (lambda d: lr.etregress("I(x + d) ~ x + d", d, selection=SELECTION), lr.EstimationError, "sigma runs to 0"),
         (lambda d: lr.switching("shifted ~ x + d", d, selection=SELECTION), lr.DataError, "Leave d out"),
-        (lambda d: lr.switching("I(shifted + 99 * d) ~ x", d, selection=SELECTION, right=50), lr.EstimationError, "treated rows are censored"),
-        (lambda d: lr.switching("shifted ~ x", d.sort_values("d")[: 802 - d.d.sum()], selection=SELECTION), lr.EstimationError, "only 2 treated"),
+        (
+            lambda d: lr.switching("I(shifted + 99 * d) ~ x", d, selection=SELECTION, right=50),
+            lr.EstimationError,
+            "treated rows are censored",
+        ),
+        (
+            lambda d: lr.switching("shifted ~ x", d.sort_values("d")[: 802 - d.d.sum()], selection=SELECTION),
+            lr.EstimationError,
+            "only 2 treated",
+        ),
         (lambda d: lr.heckman("lo + hi ~ x", d, selection=SELECTION, right=3), lr.DataError, "no place"),
         (lambda d: lr.heckman("hi + lo ~ x", d, selection=SELECTION), lr.DataError, "not below the upper end"),
         (lambda d: lr.heckman("lo + hi ~ x", d, selection=SELECTION, method="twostep"), lr.DataError, 'method="ml"'),
-        (lambda d: lr.heckman("wage ~ x", d, selection=SELECTION, left=0, right=1e-9), lr.EstimationError, "heckprobit|No maximum"),
+        (
+            lambda d: lr.heckman("wage ~ x", d, selection=SELECTION, left=0, right=1e-9),
+            lr.EstimationError,
+            "heckprobit|No maximum",
+        ),
         (lambda d: fit_choice("top code", d).diagnose(), lr.DataError, "quantile"),
         (lambda d: fit_choice("top code", d).treatment_effects(), lr.DataError, "no treatment"),
         (lambda d: fit_choice("heckprobit", d).describe(), lr.DataError, "cannot impute"),
@@ -211,13 +237,19 @@ def test_a_collinear_column_is_omitted(name):
 
 @pytest.mark.parametrize(
     ("name", "rows"),
-    [("top code", "capped == 2.2"), ("heckprobit", "yes == 1"), ("etregress, capped", "shifted_capped == 2.2"), ("switching, capped", "switched_capped == 2.2 and d == 1")],
+    [
+        ("top code", "capped == 2.2"),
+        ("heckprobit", "yes == 1"),
+        ("etregress, capped", "shifted_capped == 2.2"),
+        ("switching, capped", "switched_capped == 2.2 and d == 1"),
+    ],
 )
 def test_a_dummy_on_censored_rows_is_unbounded_and_their_selection_still_counts(name, rows):
     """The limit of the fits in which those rows' outcome is pushed ever further by an offset."""
     data = DATA.assign(rare=1.0 * DATA.index.isin(DATA.query(rows).index[:12]))
-    with pytest.warns(lr.LatentRegWarning, match="Unbounded.*rare"):
+    with quietly():
         fit = fit_choice(name, data, " + rare")
+    assert "Unbounded, so given no estimate: 'rare" in fit.notes[-1]
     limit, table = fit_choice(name, data, offset="30 * rare"), fit.tidy()
     assert table.query("term == 'rare'").p_value.isna().all() and fit.nobs == len(data)
     assert list(table.query("term != 'rare'").estimate) == pytest.approx(list(limit.tidy().estimate), abs=1e-6)
@@ -235,7 +267,9 @@ def test_a_dummy_that_decides_the_selection_is_unbounded(name, side):
     assert list(fit.params) == pytest.approx(list(limit.params), abs=1e-6)
     assert list(fit.predict(kind="selected")) == pytest.approx(list(limit.predict(kind="selected")), abs=1e-6)
     if name in ("etregress", "switching"):
-        assert list(fit.treatment_effects().estimate) == pytest.approx(list(limit.treatment_effects().estimate), abs=1e-6)
+        assert list(fit.treatment_effects().estimate) == pytest.approx(
+            list(limit.treatment_effects().estimate), abs=1e-6
+        )
 
 
 # What is inherited
@@ -255,11 +289,16 @@ def test_every_kind_of_variance_agrees_roughly(name):
     fit = fit_choice(name, DATA)
     for options in ({"vcov": "robust", "small_sample": True}, {"cluster": "firm"}, {"vcov": "opg"}):
         assert list(fit.with_covariance(**options).std_errors) == pytest.approx(list(fit.std_errors), rel=0.3)
-    signs = np.random.default_rng(0).choice([-1, 1], (len(DATA), 30))
-    replicates = {f"w{at}": 1 + 1.1 * sign for at, sign in enumerate(signs.T)}  # some are negative
+    draws = np.random.default_rng(0).normal(1, 0.4, (30, len(DATA)))
+    replicates = {f"w{at}": weights for at, weights in enumerate(draws)}
+    assert draws.min() < 0
     with quietly():
         replicated = fit_choice(
-            name, DATA.assign(one=1, **replicates), sampling_weights="one", replicate_weights="w[0-9]+", replicate_multiplier=1 / 36.3
+            name,
+            DATA.assign(one=1, **replicates),
+            sampling_weights="one",
+            replicate_weights="w[0-9]+",
+            replicate_multiplier=1 / (30 * 0.4**2),
         )
     assert list(replicated.std_errors) == pytest.approx(list(fit.std_errors), rel=0.5)
 
@@ -279,7 +318,11 @@ def test_other_tables_subsets_and_saved_models(name, tmp_path):
 
 @pytest.mark.parametrize("name", ["exact", "heckprobit", "switching"])
 def test_a_large_fit_agrees_with_its_weighted_rows(name):
-    assert_same_fit(fit_choice(name, pd.concat([DATA] * 70)), fit_choice(name, DATA.assign(copies=70), frequency_weights="copies"), 1e-6)
+    assert_same_fit(
+        fit_choice(name, pd.concat([DATA] * 70)),
+        fit_choice(name, DATA.assign(copies=70), frequency_weights="copies"),
+        1e-6,
+    )
 
 
 # Predictions

@@ -5,7 +5,6 @@ import json
 import numpy as np
 import pytest
 from choices import CAP, choices, fit_choice
-from click.testing import CliRunner
 from support import assert_same_fit, estimate_of, quietly
 
 import latentreg as lr
@@ -36,7 +35,9 @@ def test_switching_recovers_the_gains_and_each_potential_outcome(name):
 
 
 def test_effects_on_a_lognormal_outcome_are_in_its_own_units():
-    fit = lr.switching("pay ~ x + g", LARGE.assign(pay=np.exp(LARGE.switched / 2)), selection="d ~ x + z", dist="lognormal")
+    fit = lr.switching(
+        "pay ~ x + g", LARGE.assign(pay=np.exp(LARGE.switched / 2)), selection="d ~ x + z", dist="lognormal"
+    )
     gain = np.exp(LARGE.y1 / 2) - np.exp(LARGE.y0 / 2)
     assert near(fit.treatment_effects(), [gain.mean(), gain[TREATED].mean(), gain[~TREATED].mean()])
 
@@ -75,7 +76,11 @@ def test_a_treatment_may_be_written_in_any_usual_way(name, values, tmp_path):
     fit = fit_choice(name, data)
     fit.save(tmp_path / "fit.json")
     loaded, expected = lr.load(tmp_path / "fit.json"), plain.treatment_effects(level=0.9)
-    for effects in (fit.treatment_effects(level=0.9), loaded.treatment_effects(level=0.9), loaded.treatment_effects(data=data, level=0.9)):
+    for effects in (
+        fit.treatment_effects(level=0.9),
+        loaded.treatment_effects(level=0.9),
+        loaded.treatment_effects(data=data, level=0.9),
+    ):
         np.testing.assert_allclose(effects.iloc[:, 1:], expected.iloc[:, 1:], rtol=1e-6)
     assert list(loaded.predict(DATA[["x", "g"]], "outcome1")) == pytest.approx(list(plain.predict(kind="outcome1")))
 
@@ -99,7 +104,8 @@ def test_switching_names_each_equation():
 
 
 @pytest.mark.parametrize(
-    ("name", "truth"), [("top code", "wage"), ("brackets", "wage"), ("etregress, capped", "shifted"), ("switching, capped", "switched")]
+    ("name", "truth"),
+    [("top code", "wage"), ("brackets", "wage"), ("etregress, capped", "shifted"), ("switching, capped", "switched")],
 )
 def test_imputed_values_and_summaries_recover_the_hidden_outcome(name, truth):
     fit, truth = fit_choice(name, LARGE), LARGE[truth]
@@ -120,12 +126,13 @@ def test_the_mean_that_selected_rows_record():
     assert near(fit.average_prediction("latent"), LARGE.y1.mean())
 
 
-def test_groups_and_the_command_line(tmp_path):
+def test_groups_and_the_command_line(tmp_path, capsys):
     data = DATA.assign(half=DATA.firm % 2)
     groups = lr.by_group(lr.switching, "switched ~ x + g", data, by="half", selection="d ~ x + z")
     assert_same_fit(groups[1], fit_choice("switching", data[data.half == 1]))
     DATA.to_csv(path := tmp_path / "choices.csv", index=False)
     arguments = ["etregress", str(path), "shifted ~ x * d", "--selection", "d ~ x + z", "--json"]
-    printed = json.loads(CliRunner().invoke(main, arguments).stdout)
+    assert main(arguments) == 0
+    printed = json.loads(capsys.readouterr().out)
     expected = fit_choice("etregress", DATA).treatment_effects()
     assert [row["estimate"] for row in printed["treatment_effects"]] == pytest.approx(list(expected.estimate))

@@ -101,6 +101,8 @@ def fit(
             beside = {"compare_ols": result.compare_ols().reset_index()} if compare_ols else {}
             if ratios:
                 beside["ratios"] = result.ratios(level).reset_index()
+            if result._fitted.model.treatment is not None:
+                beside["treatment_effects"] = result.treatment_effects(level=level)
             _print_json(
                 {
                     "model": command,

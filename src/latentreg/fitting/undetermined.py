@@ -50,7 +50,7 @@ def _null_vector(whole: FirstPass, rows: FirstPass, equation: str, kept: Array, 
 
 def _named(model: Model, mask: Array) -> list[str]:
     return [
-        term if name == MEAN else f"{term} ({model.label(name)})"
+        term if model.label(name) == MEAN else f"{term} ({model.label(name)})"
         for name, design in model.encoder.designs.items()
         for term in np.array(design.names)[mask[model.layout[name]]].tolist()
     ]

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial, reduce
 from operator import itemgetter
+from typing import Any
 
 import numpy as np
 
@@ -53,6 +54,7 @@ class Summary:
     regressor_values: dict[str, list[float]] = field(default_factory=dict)  # a few of each endogenous regressor's
     treated: float = 0
     regimes: dict[str, "Summary"] = field(default_factory=dict)  # in a selection model, by the outcome's equation
+    sums_of_squares: dict[Any, Any] = field(default_factory=dict)  # for that family's fast route
 
     @classmethod
     def counting(cls, rows: Rows, frequency: bool, logged: bool) -> "Summary":

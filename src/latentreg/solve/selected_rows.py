@@ -11,7 +11,7 @@ where G is the sum of v v'. A pass over the rows is then one probit, however man
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,26 +20,24 @@ from latentreg.families.laws import LOG_ROOT_TWO_PI, NORMAL
 from latentreg.likelihoods.derivatives import Derivatives, Predictors
 from latentreg.likelihoods.joint import Regime
 from latentreg.likelihoods.outcome import Outcome
-from latentreg.likelihoods.selection import INDEX, selection_sign
+from latentreg.likelihoods.selection import INDEX, probit, selection_sign
 from latentreg.solve.blocks import add
+from latentreg.solve.linalg import Cholesky, independent_columns, submatrix
 from latentreg.solve.matrix import Matrix
+from latentreg.solve.newton import Maximum
 from latentreg.solve.objective import Evaluation, Layout, Part, RowObjective, Sums, chain_rule, row_terms
 
 COLUMNS = "columns"  # the name of the design that holds v
 
 
-@dataclass(frozen=True)
-class Linear:
-    """The chance of a row's side, as a probit in its columns. Without a regime, those are the selection's alone."""
+class Linear(NamedTuple):
+    """Marks rows that have only the columns v or, without a regime, the selection's. A block has one part of each."""
 
     regime: Regime | None
 
     def __call__(self, predictors: Predictors, recorded: Outcome, hessian: bool) -> Derivatives:
-        sign = selection_sign(recorded)
-        against = predictors[COLUMNS] * -sign
-        value, hazard = NORMAL.tail(against)
-        second = {(COLUMNS, COLUMNS): hazard * (against - hazard)} if hessian else {}
-        return Derivatives(value, {COLUMNS: sign * hazard}, second)
+        """The chance of the row's side."""
+        return probit(predictors, replace(recorded, passed=selection_sign(recorded)), hessian, COLUMNS)
 
 
 UNSEEN = Linear(None)
@@ -84,10 +82,13 @@ class SharedColumns:
         return Matrix(merged.dense[:count], width, merged.positions[:count], indicators)
 
 
+_ProbitSums = tuple[float, Array, Any]  # the value, the gradient in phi, and any information
+
+
 def _block_sums(
     layout: Layout, theta: Array, phis: dict[Linear, Array], hessian: bool, parts: Sequence[Part]
-) -> tuple[dict[Linear, Any], Sums | None]:
-    """The probits' values, gradients and Hessians; and the usual sums over any other rows."""
+) -> tuple[dict[Linear, _ProbitSums], Sums | None]:
+    """The probits' sums, and the usual ones over any other rows."""
     probits, others = {}, None
     for part in parts:
         likelihood, rows = part
@@ -95,24 +96,32 @@ def _block_sums(
             terms = row_terms(part, layout, theta, hessian)
             others = add(others, chain_rule(terms, rows.designs, rows.weights, rows.count))
             continue
-        design, weights = rows.designs[COLUMNS], rows.weights
-        terms = likelihood({COLUMNS: design.dot(phis[likelihood])}, rows.recorded, hessian)
-        slope, curvature = terms.first[COLUMNS], terms.second.get((COLUMNS, COLUMNS))
-        if weights is not None:
-            slope, curvature = slope * weights, None if curvature is None else curvature * weights
-        value = terms.value.sum() if weights is None else np.dot(terms.value, weights)
-        sums = value, design.total(slope), None if curvature is None else design.cross(design, curvature)
-        probits[likelihood] = add(probits.get(likelihood), sums)
+        design, weights, sign = rows.designs[COLUMNS], rows.weights, selection_sign(rows.recorded)
+        is_per_row = isinstance(sign, np.ndarray)
+        against = design.dot(-phis[likelihood]) * sign if is_per_row else design.dot(phis[likelihood] * -sign)
+        logs, hazard = NORMAL.tail(against)
+        value, slope = (logs.sum(), hazard) if weights is None else (np.dot(logs, weights), hazard * weights)
+        gradient = design.total(slope * sign) if is_per_row else design.total(slope) * sign
+        probits[likelihood] = value, gradient, design.cross(design, slope * (hazard - against)) if hessian else None
     return probits, others
 
 
-def _exact_sums(parts: Sequence[Part]) -> dict[Regime, tuple[Array, float]]:
-    total: dict[Regime, tuple[Array, float]] = {}
+def _sums_of_squares(parts: Sequence[Part]) -> dict[Linear, tuple[Array, float]]:
+    found = {}
     for likelihood, rows in parts:
-        if isinstance(likelihood, Linear) and likelihood.regime is not None:
+        if isinstance(likelihood, Linear):
             design, weight = rows.designs[COLUMNS], rows.count if rows.weights is None else rows.weights.sum()
-            total = add(total, {likelihood.regime: (design.cross(design, rows.weights), weight)})
-    return total
+            found[likelihood] = design.cross(design, rows.weights), weight
+    return found
+
+
+class _Places(NamedTuple):
+    """Where a regime's parameters stand, with the matrix that takes all parameters to minus its coefficients in v."""
+
+    kind: Linear
+    scale: int
+    rho: int
+    of_mean: Array
 
 
 @dataclass
@@ -120,83 +129,111 @@ class SelectedRows(RowObjective):
     """The log-likelihood of `Linear` parts, and of any others beside them."""
 
     columns: SharedColumns = field(kw_only=True)
-    exact: dict[Regime, tuple[Array, float]] = field(kw_only=True)  # G and n
+    sums_of_squares: dict[Linear, tuple[Array, float]] = field(kw_only=True)  # G and n
+    missed: dict[Linear, tuple[Array, Array]] = field(kw_only=True, default_factory=dict)  # see `sharpened`
 
     def thinned(self, every: int) -> "SelectedRows":
         few = super().thinned(every)
-        return replace(self, parts=few.parts, factor=few.factor, exact=few.parts.sum(_exact_sums))
+        return replace(self, parts=few.parts, factor=few.factor, sums_of_squares=few.parts.sum(_sums_of_squares))
 
-    @cached_property
-    def _embeddings(self) -> dict[str, Array]:
-        """For each equation, the matrix that takes all parameters to its coefficients' places in v."""
-        layout, columns, embeddings = self.layout, self.columns, {}
-        places = {INDEX: np.arange(columns.selection_width)} | {regime.mean: columns.places for regime in self.exact}
-        for name, rows in places.items():
-            embeddings[name] = np.zeros((columns.width, layout.size))
-            embeddings[name][rows, np.arange(layout.size)[layout[name]]] = 1
-        return embeddings
+    def sharpened(self, pilot: "SelectedRows", rough: Maximum, free: Array) -> Maximum:
+        """A subsample's maximum, brought closer to that of all rows through their cross-products.
 
-    def _psi(self, regime: Regime, theta: Array) -> Array:
-        assert regime.scale is not None
-        minus_psi = np.dot(self._embeddings[regime.mean], theta)
-        minus_psi[self.columns.places[0]] -= self.columns.outcome_origin
-        minus_psi[-1] = -1
-        return np.asarray(minus_psi * -np.exp(-theta[self.layout[regime.scale].start]))
+        Those give the densities exactly. A probit's scores are nearly linear in v, and its information is nearly
+        proportional to G, so they also take out most of its sampling error, as in a survey's regression estimator.
+        """
+        if pilot.sums_of_squares.keys() != self.sums_of_squares.keys():
+            return rough
+        whole = {key: (gram / pilot.factor, n / pilot.factor) for key, (gram, n) in self.sums_of_squares.items()}
+        missed = {key: (gram, whole[key][0] - gram) for key, (gram, _) in pilot.sums_of_squares.items()}
+        at, theta = replace(pilot, sums_of_squares=whole, missed=missed)(rough.theta, True), rough.theta.copy()
+        try:
+            theta[free] += Cholesky(submatrix(at.information, free)).solve(at.gradient[free])
+        except np.linalg.LinAlgError:
+            return rough
+        return replace(rough, theta=theta)
 
-    def __call__(self, theta: Array, hessian: bool) -> Evaluation:
-        layout, gamma = self.layout, np.dot(self._embeddings[INDEX], theta)
-        psis = {regime: self._psi(regime, theta) for regime in self.exact}
-        phis = {UNSEEN: theta[layout[INDEX]]}
-        for regime, psi in psis.items():
-            t = theta[layout[regime.rho].start]
-            phis[Linear(regime)] = np.cosh(t) * gamma + np.sinh(t) * psi
-        probits, others = self.parts.sum(partial(_block_sums, layout, theta, phis, hessian))
-        if others is None:
-            value, gradient, second = 0.0, np.zeros(layout.size), np.zeros((layout.size,) * 2) if hessian else None
-        else:
-            value, gradient, second = others["value"], layout.vector(others), layout.matrix(others) if hessian else None
-        for linear, (own, slopes, bends) in probits.items():
-            value += own
-            if linear.regime is None:
-                gradient[layout[INDEX]] += slopes
-                if second is not None:
-                    second[layout[INDEX], layout[INDEX]] += bends
-            else:
-                vectors = gamma, psis[linear.regime], phis[linear]
-                value += self._add_regime(linear.regime, theta, vectors, slopes, bends, gradient, second)
-        return Evaluation(
-            value * self.factor, gradient * self.factor, None if second is None else second * -self.factor
+    def _embedding(self, equation: str, places: Array) -> Array:
+        return (
+            np.asarray(places == np.arange(self.columns.width)[:, None])
+            @ np.eye(self.layout.size)[self.layout[equation]]
         )
 
+    @cached_property
+    def _of_gamma(self) -> Array:
+        """The matrix that takes all parameters to the selection's coefficients in v."""
+        return self._embedding(INDEX, np.arange(self.columns.selection_width))
+
+    @cached_property
+    def _regimes(self) -> list[_Places]:
+        layout, found = self.layout, []
+        for kind in self.sums_of_squares:
+            if (regime := kind.regime) is not None:
+                of_mean = -self._embedding(regime.mean, self.columns.places)
+                found.append(_Places(kind, layout[str(regime.scale)].start, layout[regime.rho].start, of_mean))
+        return found
+
+    def __call__(self, theta: Array, hessian: bool) -> Evaluation:
+        layout, of_index, gamma = self.layout, self.layout[INDEX], np.dot(self._of_gamma, theta)
+        phis, psis = {UNSEEN: theta[of_index]}, []
+        for kind, scale, rho, of_mean in self._regimes:
+            psi = np.dot(of_mean, theta)
+            psi[self.columns.places[0]] += self.columns.outcome_origin
+            psi[-1] = 1
+            psi *= np.exp(-theta[scale])
+            phis[kind] = np.cosh(theta[rho]) * gamma + np.sinh(theta[rho]) * psi
+            psis.append(psi)
+        probits, others = self.parts.sum(partial(_block_sums, layout, theta, phis, hessian))
+        for kind, (gram, missed) in self.missed.items():
+            own, slopes, bends = probits[kind]
+            slopes = slopes + missed @ _regression(gram, slopes)
+            probits[kind] = own, slopes, bends + missed * (bends[0, 0] / gram[0, 0])
+        if others is None:
+            total = Evaluation(0.0, np.zeros(layout.size), np.zeros((layout.size,) * 2) if hessian else None)
+        else:
+            total = Evaluation(others["value"], layout.vector(others), -layout.matrix(others) if hessian else None)
+        value, gradient, information = total
+        if UNSEEN in probits:
+            own, slopes, bends = probits[UNSEEN]
+            value += own
+            gradient[of_index] += slopes
+            if hessian:
+                information[of_index, of_index] += bends
+        for places, psi in zip(self._regimes, psis, strict=True):
+            value += self._add_regime(places, theta, gamma, psi, probits[places.kind], total)
+        if self.factor == 1:
+            return Evaluation(value, gradient, information)
+        return Evaluation(value * self.factor, gradient * self.factor, information * self.factor if hessian else None)
+
     def _add_regime(
-        self,
-        regime: Regime,
-        theta: Array,
-        vectors: tuple[Array, Array, Array],
-        slopes: Array,
-        bends: Array,
-        gradient: Array,
-        second: Array | None,
+        self, places: _Places, theta: Array, gamma: Array, psi: Array, sums: _ProbitSums, total: Evaluation
     ) -> float:
-        """Add the derivatives of a regime's probit, by the chain rule, and of its density. Return that density."""
-        assert regime.scale is not None
-        (gamma, psi, phi), (gram, weight), of_gamma = vectors, self.exact[regime], self._embeddings[INDEX]
-        scale, rho = self.layout[regime.scale].start, self.layout[regime.rho].start
-        cosh, sinh, pull = np.cosh(theta[rho]), np.sinh(theta[rho]), np.dot(gram, psi)
-        of_psi = self._embeddings[regime.mean] * -np.exp(-theta[scale])  # Jacobians in the parameters
+        """Add the derivatives of a regime's probit, by the chain rule, and of its density. Return their value."""
+        (kind, scale, rho, of_mean), (value, slopes, bends), (_, gradient, information) = places, sums, total
+        (gram, weight), cosh, sinh = self.sums_of_squares[kind], np.cosh(theta[rho]), np.sinh(theta[rho])
+        of_psi = of_mean * np.exp(-theta[scale])  # Jacobians in the parameters
         of_psi[:, scale] = -psi
-        of_phi = cosh * of_gamma + sinh * of_psi
+        of_phi = cosh * self._of_gamma + sinh * of_psi
         of_phi[:, rho] = sinh * gamma + cosh * psi
-        gradient += np.dot(slopes, of_phi) - np.dot(pull, of_psi)
+        pull = np.dot(gram, psi)
+        of_probit, of_density = np.dot(slopes, of_phi), np.dot(pull, of_psi)
+        gradient += of_probit - of_density
         gradient[scale] -= weight
-        if second is not None:
-            second += np.dot(of_phi.T, np.dot(bends, of_phi)) - np.dot(of_psi.T, np.dot(gram, of_psi))
+        if information is not None:
+            information += np.dot(of_phi.T, np.dot(bends, of_phi))
+            information += np.dot(of_psi.T, np.dot(gram, of_psi))
             # psi and phi curve only in pairs of parameters that include log sigma or t.
-            with_scale = np.dot(pull - sinh * slopes, of_psi)
-            with_t = cosh * np.dot(slopes, of_psi) + sinh * np.dot(slopes, of_gamma)
+            in_psi, in_gamma = np.dot(slopes, of_psi), np.dot(slopes, self._of_gamma)
+            with_scale, with_t = of_density - sinh * in_psi, cosh * in_psi + sinh * in_gamma
+            with_scale[scale] /= 2  # the diagonal is in both the row and the column
+            with_t[rho] = (cosh * np.dot(slopes, gamma) + sinh * np.dot(slopes, psi)) / 2
             for at, row in ((scale, with_scale), (rho, with_t)):
-                second[at] += row
-                second[:, at] += row
-            second[scale, scale] -= with_scale[scale]
-            second[rho, rho] += np.dot(slopes, phi)
-        return float(-np.dot(psi, pull) / 2 - weight * (theta[scale] + LOG_ROOT_TWO_PI))
+                information[at] -= row
+                information[:, at] -= row
+        return float(value - np.dot(psi, pull) / 2 - weight * (theta[scale] + LOG_ROOT_TWO_PI))
+
+
+def _regression(gram: Array, totals: Array) -> Array:
+    coefficients, kept = np.zeros(len(totals)), independent_columns(gram)
+    coefficients[kept] = Cholesky(submatrix(gram, kept)).solve(totals[kept])
+    return coefficients

@@ -20,7 +20,7 @@ from latentreg.fitting.wording import BRACKETED, Wording
 from latentreg.formula.design import Design
 from latentreg.likelihoods.derivatives import Predictors
 from latentreg.likelihoods.joint import ONE_REGIME, Joint, Regime, Seen
-from latentreg.likelihoods.location_scale import SCALE
+from latentreg.likelihoods.location_scale import MEAN, SCALE
 from latentreg.likelihoods.outcome import Outcome
 from latentreg.likelihoods.selection import INDEX, RHO, probit, selection_sign
 from latentreg.models.selection.rho_report import RhoReport
@@ -32,15 +32,17 @@ from latentreg.sample.brackets import Brackets
 from latentreg.sample.first_pass import FirstPass, Summary
 from latentreg.sample.selection import Selection
 from latentreg.solve.blocks import Blocks
-from latentreg.solve.newton import Maximum, NoMaximum, Search, pilot_of
-from latentreg.solve.objective import Objective, Part, RowObjective, Rows
+from latentreg.solve.newton import PILOT_ROWS, Maximum, NoMaximum, Search, pilot_of
+from latentreg.solve.objective import Objective, Part, RowObjective, Rows, per_row
 from latentreg.solve.selected_rows import COLUMNS, UNSEEN, Linear, SelectedRows, SharedColumns
 from latentreg.solve.separation import SIDED, find_separation
 
+PILOT_SHARE = 0.04  # rho is weakly determined, so a smaller pilot's Hessian does not serve all rows
 SHRUNK = 5.0  # a failed search that lowered log sigma by this much was on its way to 0
 LEAST_RESIDUAL_SHARE = 1e-6  # of the outcome's variation: with less, cross-products have lost too many digits
 ONE_THRESHOLD = 1e-12  # the regressors leave no more than this share of the limits' variation, if those are all one
 LEAST_VARIANCE = 1e-14  # of the outcome's: an exact fit starts from a sigma that is small, but not 0
+EXACT_FIT = 1e-20  # a residual variance this small, against the outcome's own, is rounding error
 SIGMA_VANISHES = "No maximum exists: sigma runs to 0, because the outcome equation fits exactly."
 
 
@@ -169,14 +171,13 @@ class SelectionFamily(Model):
     def _objective(self, first_pass: FirstPass, free: Array) -> RowObjective:
         if self._columns is None:
             return RowObjective(self.layout, first_pass.parts)
-        exact = {}
-        for regime in self.regimes:
-            fit, own = first_pass.least_squares(regime.mean, free[self.layout[regime.mean]]), first_pass.sums.regimes
+        for name in self.outcome_equations:
+            fit = first_pass.least_squares(name, free[self.layout[name]])
             if fit.residual_squares < LEAST_RESIDUAL_SHARE * fit.total_squares:
                 return RowObjective(self.layout, self.all_parts(first_pass.batches).cached())
-            if COLUMNS in own[regime.mean].products:
-                exact[regime] = own[regime.mean].products[COLUMNS], own[regime.mean].exact_weight
-        return SelectedRows(self.layout, first_pass.parts, columns=self._columns, exact=exact)
+        return SelectedRows(
+            self.layout, first_pass.parts, columns=self._columns, sums_of_squares=first_pass.sums.sums_of_squares
+        )
 
     def _probit(
         self, objective: RowObjective, pilot: RowObjective | None, first_pass: FirstPass, free: Array, start: Array
@@ -196,10 +197,12 @@ class SelectionFamily(Model):
     def solve(self, first_pass: FirstPass, free: Array, start: Array | None = None) -> Solution:
         self.check_estimable(first_pass, free, first_fit=start is None)
         objective, search = self._objective(first_pass, free), self.search(free, first_pass.size)
+        if isinstance(objective, SelectedRows):
+            search.sharpen = objective.sharpened
         if start is not None:
             found = search.maximise(objective, start)
             return Solution(found.theta, found.value, found.information, free)
-        pilot = pilot_of(objective, first_pass.rows)
+        pilot = pilot_of(objective, first_pass.rows, max(PILOT_ROWS, int(PILOT_SHARE * first_pass.rows)))
         nearest, start = self.maximum == "nearest", np.zeros(len(free))
         is_guessed = self.encoder.designs[INDEX].has_intercept and not self.encoder.separations
         if is_guessed:
@@ -239,8 +242,12 @@ class SelectionFamily(Model):
                     f"There are only {counts.total:,} {which}, which is too few for the {self.label(regime.mean)} "
                     "equation."
                 )
+            fit = first_pass.least_squares(regime.mean, columns)
+            if counts.exact == counts.total and fit.residual_squares <= LEAST_VARIANCE * fit.total_squares:
+                squares = partial(_residual_squares, regime, fit.coefficients, self.encoder.outcome_origin)
+                if self.all_parts(first_pass.batches).sum(squares) <= EXACT_FIT * fit.total_squares:
+                    raise EstimationError(SIGMA_VANISHES)
             if counts.total == counts.left + counts.right:
-                fit = first_pass.least_squares(regime.mean, columns)
                 if fit.residual_squares <= ONE_THRESHOLD * fit.total_squares:
                     raise EstimationError(
                         "Every row records only whether the outcome exceeds one common threshold, so the coefficients "
@@ -283,7 +290,11 @@ class SelectionFamily(Model):
 
     def notes(self) -> list[str]:
         designs = self.encoder.designs
-        if set(designs[INDEX].variables) - set(designs[self.regimes[0].mean].variables):
+        outcome = designs[MEAN]
+        included = {
+            variable for term in outcome.terms for name in term for variable in outcome.expressions[name].variables
+        }
+        if set(designs[INDEX].variables) - included:
             return []
         return [
             "No regressor of the selection equation is excluded from the outcome equation, so the model is "
@@ -346,6 +357,15 @@ def _selection_rows(columns: SharedColumns | None, parts: list[Part]) -> Sided:
             rows = Rows(rows.count, {INDEX: columns.of_selection(rows.designs[COLUMNS])}, rows.recorded, rows.weights)
         found.append((rows, selection_sign(rows.recorded)))
     return found
+
+
+def _residual_squares(regime: Regime, coefficients: Array, origin: float, parts: list[Part]) -> float:
+    """From the rows themselves, which keep the digits that cross-products lose."""
+    total = 0.0
+    for rows in (rows for _, rows in parts if regime.mean in rows.designs):
+        residuals = rows.recorded.point - origin - rows.designs[regime.mean].predictor(coefficients)
+        total += np.abs(per_row(residuals**2, rows.weights, rows.count)).sum()
+    return total
 
 
 def _one_sided_rows(regime: Regime, parts: list[Part]) -> SIDED:

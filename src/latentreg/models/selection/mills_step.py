@@ -11,15 +11,13 @@ from latentreg.errors import EstimationError
 from latentreg.families.laws import NORMAL
 from latentreg.likelihoods.location_scale import MEAN
 from latentreg.likelihoods.selection import INDEX, LAMBDA, mills_regression
-from latentreg.models.selection.family import SIGMA_VANISHES
+from latentreg.models.selection.family import EXACT_FIT, SIGMA_VANISHES
 from latentreg.sample.first_pass import FirstPass
 from latentreg.solve.blocks import Blocks, add
 from latentreg.solve.linalg import independent_columns, submatrix
 from latentreg.solve.newton import Search
 from latentreg.solve.objective import Layout, Part, RowObjective, chain_rule
 from latentreg.solve.scores import products
-
-EXACT_FIT = 1e-20  # a residual variance this small, against the outcome's own, is rounding error
 
 
 class MillsStep(NamedTuple):

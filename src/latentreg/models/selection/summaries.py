@@ -1,6 +1,6 @@
 """The selection family's first pass: counts and cross-products, for each regime apart."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from latentreg.sample.encoder import Encoder
 from latentreg.sample.first_pass import Summary
 from latentreg.solve.blocks import add
 from latentreg.solve.matrix import Matrix
-from latentreg.solve.objective import Part, Rows
+from latentreg.solve.objective import Part, Rows, per_row
 from latentreg.solve.selected_rows import COLUMNS, Linear, SharedColumns
 
 MOST_COLUMNS = 300  # of the two equations together; the fast route's own algebra is dense
@@ -60,16 +60,21 @@ class Summariser:
         summary = self._counted(rows)
         for likelihood, some in parts:
             regime = likelihood.regime if isinstance(likelihood, Linear | Joint) else None
-            products = (
-                self._merged_products(some) if isinstance(likelihood, Linear) else self._products(some, likelihood)
+            mean, own = (
+                None if regime is None else regime.mean,
+                replace(summary) if len(parts) == 1 else self._counted(some),
             )
-            if regime is not None:
-                own = self._counted(some)
-                if COLUMNS in products:
-                    own.products[COLUMNS], products[regime.mean] = products.pop(COLUMNS), products.pop(MEAN)
-                elif isinstance(likelihood, Joint) and likelihood.seen is Seen.ONE_END:
-                    own.censored_products = products[regime.mean]
-                summary.regimes = add(summary.regimes, {regime.mean: own})
+            if isinstance(likelihood, Linear):
+                design = some.designs[COLUMNS]
+                gram = design.cross(design, some.weights)
+                summary.sums_of_squares = summary.sums_of_squares | {likelihood: (gram, own.weight)}
+                products = self._from_merged(some, mean, gram, own.weight)
+            else:
+                products = self._products(some, mean)
+            if mean is not None:
+                if isinstance(likelihood, Joint) and likelihood.seen is Seen.ONE_END:
+                    own.censored_products = products[mean]
+                summary.regimes = add(summary.regimes, {mean: own})
             summary.products = add(summary.products, products)
         if MEAN in rows.designs and not self.encoder.designs[MEAN].has_intercept:
             summary.column_totals = rows.designs[MEAN].total(
@@ -80,33 +85,33 @@ class Summariser:
     def _counted(self, rows: Rows) -> Summary:
         return Summary.counting(rows, self.encoder.sampling.frequency, self.encoder.rule.logged)
 
-    def _products(self, rows: Rows, likelihood: object) -> dict[str, Array]:
-        mean, products = likelihood.regime.mean if isinstance(likelihood, Joint) else None, {}
-        for name, design in rows.designs.items():
-            target = (
-                (rows.recorded.point, self.encoder.outcome_origin)
-                if name == mean
-                else (selection_sign(rows.recorded) if name == INDEX else 0.0, 0.0)
-            )
-            products[name] = design_products(design, *target, rows.weights)
-        return products
+    def _products(self, rows: Rows, mean: str | None) -> dict[str, DenseOrSparse]:
+        """The selection's target is its sign."""
+        targets = {
+            INDEX: (selection_sign(rows.recorded), 0.0),
+            mean: (rows.recorded.point, self.encoder.outcome_origin),
+        }
+        return {
+            name: _design_products(design, *targets.get(name, (0.0, 0.0)), rows.weights)
+            for name, design in rows.designs.items()
+        }
 
-    def _merged_products(self, rows: Rows) -> dict[str, Array]:
-        """Both equations' cross-products are parts of the merged columns'. The selection's target is its sign."""
+    def _from_merged(self, rows: Rows, mean: str | None, gram: Array, weight: float) -> dict[str, DenseOrSparse]:
+        """Both equations' cross-products are parts of the merged columns'."""
         assert self.columns is not None
-        design, width = rows.designs[COLUMNS], self.columns.selection_width
-        gram, of_selection = design.cross(design, rows.weights), np.zeros((width + 1, width + 1))
+        width, sign = self.columns.selection_width, selection_sign(rows.recorded)
+        if np.ndim(sign) or not self.encoder.designs[INDEX].has_intercept:
+            signed_totals = rows.designs[COLUMNS].total(per_row(sign, rows.weights, rows.count))
+        else:
+            signed_totals = sign * gram[0]
+        of_selection = np.full((width + 1, width + 1), float(weight))
         of_selection[:-1, :-1] = gram[:width, :width]
-        weights = np.ones(rows.count) if rows.weights is None else rows.weights
-        of_selection[-1, :-1] = of_selection[:-1, -1] = design.total(weights * selection_sign(rows.recorded))[:width]
-        of_selection[-1, -1] = weights.sum()
-        if rows.recorded.passed < 0:
-            return {INDEX: of_selection}
+        of_selection[-1, :-1] = of_selection[:-1, -1] = signed_totals[:width]
         kept = np.append(self.columns.places, -1)
-        return {INDEX: of_selection, MEAN: gram[kept][:, kept], COLUMNS: gram}
+        return {INDEX: of_selection} | ({} if mean is None else {mean: gram[kept][:, kept]})
 
 
-def design_products(design: Matrix, target: PerRow, origin: float, weights: Array | None) -> DenseOrSparse:
+def _design_products(design: Matrix, target: PerRow, origin: float, weights: Array | None) -> DenseOrSparse:
     """The cross-products of a design and a target. Rows whose record is certain say nothing of that equation."""
     if design.certainty is not None:
         weights = (design.certainty == 0) * (1.0 if weights is None else weights)

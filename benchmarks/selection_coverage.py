@@ -1,0 +1,110 @@
+"""How often the selection family's 95% intervals cover the population's values.
+
+python benchmarks/selection_coverage.py [DRAWS [ROWS ...]]
+"""
+
+import sys
+import warnings
+
+import numpy as np
+import pandas as pd
+from scipy import special
+
+import latentreg as lr
+
+CAP, POPULATION = 2.2, 4_000_000
+
+
+def population(rows, seed):
+    """About 58% choose d. Their outcome y1 has rho 0.5 with that choice, and the others' y0 has rho -0.3."""
+    x, z, u, e, v = np.random.default_rng(seed).normal(size=(5, rows))
+    d, error = 0.3 + 0.5 * x + z + u > 0, 1.2 * (0.5 * u + np.sqrt(0.75) * e)
+    y0, y1 = 0.4 * x + 0.8 * (-0.3 * u + np.sqrt(0.91) * v), 0.5 + x + error
+    wage = np.where(d, y1, np.nan)
+    return pd.DataFrame({"x": x, "z": z, "d": d * 1, "y0": y0, "y1": y1, "wage": wage}).assign(
+        lo=np.where(wage < 0, np.nan, np.minimum(np.floor(wage), 3)),
+        hi=np.where(wage > 3, np.nan, np.maximum(np.ceil(wage), 0)),
+        yes=np.where(d, y1 > 0.8, np.nan),
+        shifted=x + d * (1 + 0.5 * x) + error,
+        switched=np.where(d, y1, y0),
+    )
+
+
+def designs():
+    """Each model's function, formula and options, and the true values of what it reports."""
+    people = population(POPULATION, 12345)
+    x, is_treated = people.x, people.d == 1
+
+    def effects(gain):
+        return {"average effect": gain.mean(), "on the treated": gain[is_treated].mean()}
+
+    selected = {"slope": 1.0, "rho": 0.5, "uncapped mean": people.wage.mean()}
+    probit = {
+        "slope": 1 / 1.2,
+        "rho": 0.5,
+        "margin": np.mean(special.ndtr((x - 0.3) / 1.2 + 1e-6) - special.ndtr((x - 0.3) / 1.2)) / 1.2e-6,
+    }
+    shifted = {"slope": 1.0, "rho": 0.5} | effects(1 + 0.5 * x) | {"potential outcome": 1.0}
+    switched = {"slope": 1.0, "rho": 0.5} | effects(people.y1 - people.y0) | {"potential outcome": 0.5}
+    return {
+        "heckman, top-coded": (lr.heckman, "wage ~ x", {"right": CAP}, selected),
+        "heckman, brackets": (lr.heckman, "lo + hi ~ x", {}, selected),
+        "heckprobit": (lr.heckprobit, "yes ~ x", {}, probit),
+        "etregress": (lr.etregress, "shifted ~ x * d", {}, shifted),
+        "etregress, top-coded": (
+            lr.etregress,
+            "shifted ~ x * d",
+            {"right": CAP},
+            shifted | {"uncapped mean": people.shifted.mean()},
+        ),
+        "switching": (lr.switching, "switched ~ x", {}, switched),
+        "switching, top-coded": (
+            lr.switching,
+            "switched ~ x",
+            {"right": CAP},
+            switched | {"uncapped mean": people.switched.mean()},
+        ),
+    }
+
+
+def intervals(fit, wanted):
+    """In a switching model, the slope and rho are those of the treated."""
+    table = fit.tidy()
+    found = {
+        "slope": table[(table.term == "x") & table.equation.isin(["outcome", "outcome 1"])].iloc[0],
+        "rho": table[table.term.isin(["rho", "rho1"])].iloc[0],
+    }
+    if "margin" in wanted:
+        found["margin"] = fit.margins().iloc[0]
+    if "average effect" in wanted:
+        effects = fit.treatment_effects()
+        found["average effect"], found["on the treated"] = effects.iloc[0], effects.iloc[1]
+        found["potential outcome"] = fit.average_prediction("outcome1", at={"x": 0}).iloc[0]
+    if "uncapped mean" in wanted:
+        found["uncapped mean"] = fit.describe("mean").iloc[0]
+    return found
+
+
+def coverage(design, rows, draws):
+    function, formula, options, truth = design
+    covered = []
+    for seed in range(draws):
+        try:
+            fit = function(formula, population(rows, seed), selection="d ~ x + z", **options)
+        except lr.EstimationError:
+            continue
+        covered.append(
+            {name: row.conf_low <= truth[name] <= row.conf_high for name, row in intervals(fit, truth).items()}
+        )
+    return {"refused": 100 * (1 - len(covered) / draws), **(100 * pd.DataFrame(covered).mean())}
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore", lr.LatentRegWarning)
+    draws, *sizes = map(int, sys.argv[1:] or [300])
+    results = [
+        {"model": name, "rows": rows, **coverage(design, rows, draws)}
+        for name, design in designs().items()
+        for rows in sizes or (200, 1000)
+    ]
+    print(pd.DataFrame(results).to_string(index=False, na_rep="", float_format="{:.1f}".format))
