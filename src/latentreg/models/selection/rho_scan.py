@@ -74,6 +74,15 @@ class Point(NamedTuple):
 Profile = dict[float, Point]
 
 
+def _hides_ripple(a: Point, b: Point) -> bool:
+    """Whether the cubic through two points that slope the same way slopes the other way in between."""
+    mean_slope = (b.value - a.value) / (b.t - a.t)
+    linear, square = 6 * mean_slope - 4 * a.slope - 2 * b.slope, 3 * (a.slope + b.slope - 2 * mean_slope)
+    if a.slope * b.slope <= 0 or not square or not 0 < -linear / (2 * square) < 1:
+        return False
+    return bool((a.slope - linear**2 / (4 * square)) * a.slope < 0)
+
+
 def beyond_edge(places: list[int], theta: Array) -> bool:
     return any(abs(theta[place]) > EDGE for place in places)
 
@@ -169,12 +178,13 @@ class RhoScan:
         return profile
 
     def _tops(self, profile: Profile) -> list[float]:
-        """The points that are as high as their neighbours, and those after which the slope turns down."""
+        """The points that are as high as their neighbours, and those beside a peak that the slopes show."""
         ts = sorted(profile)
         values = [-np.inf, *(profile[t].value for t in ts), -np.inf]
         tops = [t for i, t in enumerate(ts) if values[i] <= values[i + 1] >= values[i + 2]]
         turns = [(a, b) for a, b in pairwise(ts) if profile[a].slope > 0 > profile[b].slope]
-        return tops + [a for a, b in turns if a not in tops and b not in tops]
+        ripples = [b if profile[b].slope < 0 else a for a, b in pairwise(ts) if _hides_ripple(profile[a], profile[b])]
+        return tops + [a for a, b in turns if a not in tops and b not in tops] + [t for t in ripples if t not in tops]
 
     def _may_hide_peak_at_zero(self, profile: Profile, sample: RowObjective) -> bool:
         """Where the profile is nearly level around rho = 0, a low peak can lie there unseen. Other programs find it."""
