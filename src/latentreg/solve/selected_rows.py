@@ -154,10 +154,9 @@ class SelectedRows(RowObjective):
         return replace(rough, theta=theta)
 
     def _embedding(self, equation: str, places: Array) -> Array:
-        return (
-            np.asarray(places == np.arange(self.columns.width)[:, None])
-            @ np.eye(self.layout.size)[self.layout[equation]]
-        )
+        embedding = np.zeros((self.columns.width, self.layout.size))
+        embedding[places, self.layout[equation].start + np.arange(len(places))] = 1
+        return embedding
 
     @cached_property
     def _of_gamma(self) -> Array:

@@ -17,7 +17,7 @@ from latentreg.arrays import Array
 from latentreg.fitting.maxima.peaks import NEGLIGIBLE, Branch
 from latentreg.solve.linalg import Cholesky, as_dense, submatrix
 from latentreg.solve.newton import Maximum, NoMaximum, Reason, Search
-from latentreg.solve.objective import RowObjective
+from latentreg.solve.objective import Evaluation, RowObjective
 
 GRID = (0.25, 0.75, 1.3, 2.0, 2.8, 4.0)  # values of t, on either side of 0; the last is rho = 0.9993
 NEAR_EDGE = 1.83  # rho = 0.95
@@ -33,7 +33,8 @@ NARROW = 4  # so few plausible points of the grid around one peak leave no room 
 
 GRID_ITERATIONS = 40  # the problem is concave, so a search that needs more has failed
 # A search on the grid ends when Newton's last step gains little enough for its forecast of that gain to be trusted.
-GRID_UNITS, NEARLY_QUADRATIC = 4.0, 0.004  # of log-likelihood: in all, and at most for each row
+GRID_UNITS, NEARLY_QUADRATIC = 10.0, 0.01  # of log-likelihood: in all, and at most for each row
+SAFE_STEP = 0.1  # a step that gains less for each row needs no line search
 ROUGH_SHARE = 0.5  # of how far the point is expected to lie below the best
 FINEST_GRID_TOLERANCE = 1e-9  # what rounding allows
 SHORT_STEP = 0.3  # in t: about half way to the next point of the grid
@@ -51,11 +52,19 @@ class Point(NamedTuple):
     tangent: Array  # the parameters' derivatives in t
 
     @classmethod
-    def of(cls, found: Maximum, free: Array, place: int) -> "Point":
-        tangent, with_t = np.zeros(len(free)), as_dense(found.information[place : place + 1])[0]
-        tangent[free], tangent[place] = -Cholesky(submatrix(found.information, free)).solve(with_t[free]), 1
-        slope, curvature = float(found.gradient @ tangent), float(with_t @ tangent)
-        return cls(found.theta, found.value, float(found.theta[place]), slope, curvature, tangent)
+    def near(cls, theta: Array, at: Evaluation, free: Array, place: int) -> "Point | None":
+        """Newton's forecast from an evaluation at theta. None where the likelihood is not concave."""
+        moves, with_t = np.zeros((2, len(free))), as_dense(at.information[place : place + 1])[0]
+        try:
+            moves[:, free] = (
+                Cholesky(submatrix(at.information, free)).solve(np.array((at.gradient, -with_t))[:, free].T).T
+            )
+        except np.linalg.LinAlgError:
+            return None
+        (step, tangent), t = moves, float(theta[place])
+        tangent[place] = 1
+        gain, slope = (moves @ at.gradient).tolist()
+        return cls(theta + step, at.value + gain / 2, t, slope, float(with_t @ tangent), tangent)
 
     def carried_to(self, t: float) -> Array:
         """A start for another t. The other parameters move nearly in proportion to rho."""
@@ -167,15 +176,32 @@ class RhoScan:
                 if own is None and neighbour is not None:
                     own, expected = neighbour.carried_to(t), neighbour.value + neighbour.slope * (t - neighbour.t)
                     search.tolerance = max(finest, ROUGH_SHARE * min(best - expected, too_deep) / search.size)
-                found = search.attempt(sample, np.where(self._held, t, first if own is None else own))
-                if isinstance(found, NoMaximum) and starts[t] is None and neighbour is not None:
-                    found = search.attempt(sample, np.where(self._held, t, neighbour.theta))
-                if isinstance(found, NoMaximum):
+                found = self._point(sample, search, t, first if own is None else own)
+                if found is None and starts[t] is None and neighbour is not None:
+                    found = self._point(sample, search, t, neighbour.theta)
+                if found is None:
                     break
-                profile[t] = neighbour = Point.of(found, search.free, self._place)
+                profile[t] = neighbour = found
                 if found.value < (best := max(best, found.value)) - too_deep:
                     break
         return profile
+
+    def _point(self, sample: RowObjective, search: Search, t: float, start: Array) -> Point | None:
+        """The maximum at t. From a good start, one evaluation forecasts it well enough."""
+        theta = np.where(self._held, t, start)
+        at = sample(theta, True)
+        point = Point.near(theta, at, search.free, self._place)
+        if point is not None and (decrement := 2 * (point.value - at.value) / search.size) < SAFE_STEP:
+            if decrement < search.tolerance:
+                return point
+            theta = point.theta
+        found = search.attempt(sample, theta)
+        if isinstance(found, NoMaximum):
+            return None
+        point = Point.near(
+            found.theta, Evaluation(found.value, found.gradient, found.information), search.free, self._place
+        )
+        return point and point._replace(theta=found.theta, value=found.value)  # those have had Newton's step already
 
     def _tops(self, profile: Profile) -> list[float]:
         """The points that are as high as their neighbours, and those beside a peak that the slopes show."""

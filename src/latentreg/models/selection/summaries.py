@@ -25,17 +25,21 @@ def shared_columns(selection: Design, outcomes: list[Design], outcome_origin: fl
     if selection.width + outcome.width > MOST_COLUMNS or any(each.basis is not None for each in outcomes):
         return None
     starts = {product.factors: product.start for product in selection.products} if selection.basis is None else {}
-    own_origin, other_origin = (
-        np.zeros(each.width) if each.origin is None else each.origin for each in (outcome, selection)
+    origins, their_origins = (
+        [0.0] * each.width if each.origin is None else each.origin.tolist() for each in (outcome, selection)
     )
-    has_same_origins = own_origin[:, None] == other_origin
+    unlike = {
+        name
+        for name in outcome.expressions.keys() & selection.expressions.keys()
+        if not _is_same_factor(name, selection, outcome)
+    }
     places, next_place = list[int](), selection.width
     for factors, start, width, _ in outcome.products:
         there = starts.get(factors)
         if (
             there is None
-            or not all(_is_same_factor(name, selection, outcome) for name, _ in factors)
-            or not all(has_same_origins[start + at, there + at] for at in range(width))
+            or (unlike and any(name in unlike for name, _ in factors))
+            or origins[start : start + width] != their_origins[there : there + width]
         ):
             there, next_place = next_place, next_place + width
         places += range(there, there + width)
