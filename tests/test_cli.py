@@ -245,3 +245,13 @@ def test_labels_keep_their_spelling_in_by_and_at(run):
         "observed", variables=["x"], at={"code": ["1.1", "1.10"]}
     )
     assert [effect["estimate"] for effect in effects] == pytest.approx(list(expected.estimate))
+
+
+def test_predict_writes_several_quantiles_and_can_pass_over_an_unseen_level(run):
+    fit = fit_named("tobit", DATA)
+    fit.save("m.json")
+    DATA.assign(g=DATA.g.mask(DATA.index == 0, "new")).to_csv("new.csv", index=False)
+    arguments = ["predict", "m.json", "new.csv", "--kind", "quantile", "--q", "0.1,0.9", "--output", "out.csv"]
+    assert run(*arguments)[0] != 0 and run(*arguments, "--unseen", "nan")[0] == 0
+    written = pd.read_csv("out.csv")["prediction_0.9"]
+    assert np.isnan(written[0]) and list(written[1:]) == pytest.approx(list(fit.predict(kind="quantile", q=0.9)[1:]))

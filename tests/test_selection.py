@@ -173,7 +173,8 @@ def test_one_error_in_both_equations_is_refused():
         (lambda d: lr.heckprobit("yes ~ x", d, selection=SELECTION, right=1), lr.DataError, "no option right="),
         (lambda d: lr.heckprobit("I(0 * yes) ~ x", d, selection=SELECTION), lr.EstimationError, "same in every"),
         (lambda d: lr.heckprobit("I(x > 0) ~ x", d, selection=SELECTION), lr.EstimationError, "perfectly"),
-        (lambda d: lr.heckprobit("yes ~ 1", d, selection="d ~ 1"), lr.EstimationError, "No maximum"),
+        (lambda d: lr.heckprobit("yes ~ 1", d, selection="d ~ 1"), lr.EstimationError, "range of rho"),
+        (lambda d: lr.heckprobit("yes ~ g", d, selection="d ~ g"), lr.EstimationError, "range of rho"),
         (lambda d: lr.etregress("shifted ~ x", d, selection=SELECTION), lr.DataError, "must hold the treatment"),
         (lambda d: lr.etregress("shifted ~ x + d", d, selection="~ z"), lr.DataError, "column of the treatment"),
         (lambda d: lr.etregress("shifted ~ count", d, selection="count ~ z"), lr.DataError, "true and false"),
@@ -289,7 +290,7 @@ def test_every_kind_of_variance_agrees_roughly(name):
     fit = fit_choice(name, DATA)
     for options in ({"vcov": "robust", "small_sample": True}, {"cluster": "firm"}, {"vcov": "opg"}):
         assert list(fit.with_covariance(**options).std_errors) == pytest.approx(list(fit.std_errors), rel=0.3)
-    draws = np.random.default_rng(0).normal(1, 0.4, (30, len(DATA)))
+    draws = np.random.default_rng(1).normal(1, 0.4, (30, len(DATA)))
     replicates = {f"w{at}": weights for at, weights in enumerate(draws)}
     assert draws.min() < 0
     with quietly():

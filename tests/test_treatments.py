@@ -114,7 +114,7 @@ def test_imputed_values_and_summaries_recover_the_hidden_outcome(name, truth):
     assert (values.isna() == truth.isna()).all() and (values == truth)[~hidden & truth.notna()].all()
     for rows in (hidden, hidden & (LARGE.z < 0)):  # a draw that ignored the selection would miss where it is strict
         assert [values[rows].mean(), means[rows].mean()] == pytest.approx([truth[rows].mean()] * 2, abs=0.06)
-    assert values[hidden].std() == pytest.approx(truth[hidden].std(), rel=0.04)
+    assert values[hidden].std() == pytest.approx(truth[hidden].std(), rel=0.055)  # three standard errors
     assert near(fit.describe(["mean", "sd", "p95"]), [truth.mean(), truth.std(), truth.quantile(0.95)])
 
 

@@ -99,7 +99,7 @@ def build() -> click.Group:
             "Predict from a saved model.",
             "model.json new.csv --kind observed --output out.csv",
             ("model", "file"),
-            (*_TARGET, "left", "right", "interval", "new_value", "level", "output", "name", *_READING),
+            (*_TARGET, "left", "right", "interval", "new_value", "unseen", "level", "output", "name", *_READING),
         ),
         "margins": (
             "Show average marginal effects.",

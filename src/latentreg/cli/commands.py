@@ -213,6 +213,7 @@ def predict(
     kind: str | None,
     interval: bool,
     new_value: bool,
+    unseen: str,
     level: float,
     output: str | None,
     name: str | None,
@@ -223,12 +224,21 @@ def predict(
     name = name or "prediction"
     if isinstance(saved, GroupedFit) and (interval or new_value):
         raise DataError("--interval and --new-value need one fit, but this file holds a fit for each group.")
+    check_choice("unseen", unseen, ("error", "nan"))
+    if unseen != "error" and (interval or new_value):
+        raise DataError("--unseen applies to plain predictions, and not to --interval or --new-value.")
     with opened(file, flags) as data:
         if interval or new_value:
             new = saved.predict_interval(data, kind, level=level, new_value=new_value, **flags)
             new.columns = [name, *(f"{name}_{column}" for column in new.columns[1:])]
         else:
-            new = saved.predict(data, kind, **flags).to_frame(name)
+            # A group's fit never stops at a level that it has not seen.
+            new = saved.predict(data, kind, **flags, **({} if isinstance(saved, GroupedFit) else {"unseen": unseen}))
+            new = (
+                new.to_frame(name)
+                if new.ndim == 1
+                else new.rename(columns={at: f"{name}_{at:g}" for at in new.columns})
+            )
         write_beside_input(data, _columns_of(saved), new, output)
 
 

@@ -54,6 +54,12 @@ _FORMS: dict[Form, dict[str, Any]] = {
     Form.BOOLEAN: {"type": bool, "metavar": "true|false"},
 }
 
+
+def _numbers(text: str) -> float | list[float]:
+    numbers = [float(part) for part in text.split(",")]
+    return numbers[0] if len(numbers) == 1 else numbers
+
+
 # The flags that are not options of a model.
 _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
     "by": ("Treat each group of rows separately.", _COLUMNS),
@@ -68,8 +74,12 @@ _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
         "mills, and treatment models outcome0 and outcome1.",
         {"metavar": "NAME"},
     ),
-    "q": ("Level, for --kind quantile.", {"type": float}),
-    "value": ("Value, for --kind exceed.", {"type": float}),
+    "q": ("Level, for --kind quantile. predict takes several, as in 0.1,0.9.", {"type": _numbers, "metavar": "NUMBER"}),
+    "value": ("Value, for --kind exceed. predict takes several.", {"type": _numbers, "metavar": "NUMBER"}),
+    "unseen": (
+        "nan gives no prediction, and not an error, for an unseen level or beyond a spline's range.",
+        {"metavar": "NAME", "default": "error"},
+    ),
     "interval": ("Add standard errors, and confidence intervals for the prediction itself.", {"is_flag": True}),
     "new_value": ("Add the interval in which each row's own new value falls.", {"is_flag": True}),
     "ratios": ("For a logged model, show the coefficients as ratios.", {"is_flag": True}),

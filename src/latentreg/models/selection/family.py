@@ -199,6 +199,8 @@ class SelectionFamily(Model):
         objective, search = self._objective(first_pass, free), self.search(free, first_pass.size)
         if isinstance(objective, SelectedRows):
             search.sharpen = objective.sharpened
+        if not first_pass.counts.exact:  # chances alone can be matched equally well along a whole range of rho
+            search.watched = np.column_stack([self.layout.mask(regime.rho) for regime in self.regimes]).astype(float)
         if start is not None:
             found = search.maximise(objective, start)
             return Solution(found.theta, found.value, found.information, free)
@@ -305,6 +307,11 @@ class SelectionFamily(Model):
         scales = [self.layout[regime.scale].start for regime in self.regimes if regime.scale is not None]
         if scales and ((failure.theta < start - SHRUNK)[scales].any() or not np.isfinite(failure.value)):
             return EstimationError(SIGMA_VANISHES)
+        if report.is_level:
+            return EstimationError(
+                "No maximum exists: the likelihood is the same over a range of rho, so the data cannot tell it from the "
+                "coefficients. Add a regressor that affects selection alone."
+            )
         if report.at_edge(failure):
             return EstimationError(f"{report.refusal(failure)} {self.at_edge_advice}")
         return EstimationError(f"No maximum was reached: {failure}. Add a regressor that affects selection alone.")

@@ -9,6 +9,7 @@ from latentreg.models.selection.rho_scan import GRID, NEAR_EDGE
 from latentreg.sample.first_pass import FirstPass
 from latentreg.solve.newton import Maximum, NoMaximum, Reason
 
+SAME_HEIGHT = 1e-4  # in log-likelihood
 LEVEL = (Reason.LEVELS_OFF, Reason.FLAT)  # without exact rows, the likelihood turns level well short of the edge
 
 
@@ -38,6 +39,15 @@ class RhoReport:
 
     def at_edge(self, end: Maximum | NoMaximum) -> bool:
         return bool(self._edges(end))
+
+    @property
+    def is_level(self) -> bool:
+        """Whether a climb found a ridge well inside the range of rho, and none found anything clearly higher."""
+        ridges = [
+            end for end in self.ends if isinstance(end, NoMaximum) and end.reason in LEVEL and not self.at_edge(end)
+        ]
+        highest = max(loglik_of(end, self.first_pass) for end in self.ends)
+        return any(loglik_of(ridge, self.first_pass) > highest - SAME_HEIGHT for ridge in ridges)
 
     def _named(self, end: Maximum | NoMaximum) -> str:
         loglik, edges, rhos = loglik_of(end, self.first_pass), dict(self._edges(end)), []

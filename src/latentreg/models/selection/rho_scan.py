@@ -123,7 +123,9 @@ class RhoScan:
         return float(theta[self._place])
 
     def _with_rho_held(self, tolerance: float) -> Search:
-        return replace(self.search, free=self.search.free & ~self._held, tolerance=tolerance, escaped=None)
+        return replace(
+            self.search, free=self.search.free & ~self._held, tolerance=tolerance, escaped=None, watched=None
+        )
 
     def _walk(self, objective: RowObjective, search: Search, theta: Array, ts: Iterable[float]) -> Iterator[Maximum]:
         """The maximum at each t in turn, each from the one before, until a search fails."""
