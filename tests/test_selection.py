@@ -95,8 +95,12 @@ def test_brackets_in_one_column_and_slivers(tmp_path):
     book = {-1: (None, 0), 0: (0, 1), 1: (1, 2), 2: (2, 3), 3: (3, None)}
     coded = lr.heckman("code ~ x + g", DATA.assign(code=codes), selection=SELECTION, brackets=book)
     assert_same_fit(coded, fit_choice("brackets", DATA))
-    coded.save(tmp_path / "coded.json")
-    assert str(lr.load(tmp_path / "coded.json")) == str(coded)
+    labels = codes.map({-1: "under 0", 0: "0-1", 1: "1-2", 2: "2-3", 3: "3 or more"}).fillna("not working")
+    for column in (labels, pd.cut(DATA.wage, [-np.inf, 0, 1, 2, 3, np.inf])):
+        labelled = lr.heckman("code ~ x + g", data := DATA.assign(code=column), selection=SELECTION)
+        assert_same_fit(labelled, coded)
+        labelled.save(tmp_path / "fit.json")
+        assert lr.load(tmp_path / "fit.json").impute(0, data=data).equals(labelled.impute(0))
     narrow = lr.heckman("wage + I(wage + 1e-9) ~ x + g", DATA, selection=SELECTION)
     assert list(narrow.params) == pytest.approx(list(fit_choice("exact", DATA).params), abs=1e-7)
 
@@ -168,6 +172,16 @@ def test_one_error_in_both_equations_is_refused():
             lambda d: lr.ivtobit("shifted_capped ~ x + d", d, right=CAP, endogenous="d", instruments="z"),
             lr.DataError,
             "lr.etregress",
+        ),
+        (
+            lambda d: lr.heckman("a ~ x", d.assign(a=d.yes.map({0: "no", 1: "yes"})), selection=SELECTION),
+            lr.DataError,
+            "lr.heckprobit",
+        ),
+        (
+            lambda d: lr.heckman("a ~ x", d.assign(a=d.wage.mask(d.wage > 1.5)), selection="~ x + z", right=1.5),
+            lr.DataError,
+            "is blank",
         ),
         (lambda d: lr.heckprobit("wage ~ x", d, selection=SELECTION), lr.DataError, "true and false"),
         (lambda d: lr.heckprobit("yes ~ x", d, selection=SELECTION, right=1), lr.DataError, "no option right="),

@@ -13,7 +13,7 @@ from latentreg.sample.extremes import codes_at_end, looks_like_code
 from latentreg.sample.limits import LEFT, SIDE_NAMES
 from latentreg.sample.piles import MANY_VALUES, NEARBY, SMALLEST_PILE, Ties, count_of, stands_out
 from latentreg.sample.recording import Truncation
-from latentreg.sample.selection import Selection, Treatment
+from latentreg.sample.selection import Selection
 from latentreg.tables.cells import NOT_DETECTED, NOT_QUANTIFIED, NOT_REPORTED, lacks_number
 from latentreg.tables.table import Table
 
@@ -33,14 +33,9 @@ def refuse_binary(rule: Selection, table: Table) -> None:
     y = rule.of_outcome.outcome(table)[0]
     if len(pd.unique(y[:FEW_ROWS])) > 3 or len(pd.unique(y[~np.isnan(y)])) != 2:  # the third may be missing
         return
-    way = (
-        "This model needs a continuous outcome"
-        if isinstance(rule, Treatment)
-        else "For a yes or a no, use lr.heckprobit"
-    )
     raise DataError(
-        f"The outcome, {rule.name}, takes only two values, so its errors cannot be normal. {way}. To fit it as a "
-        "number all the same, say so with left=-inf and right=inf."
+        f"The outcome, {rule.name}, takes only two values, so its errors cannot be normal. {rule.advice_on_two_values} "
+        "To fit it as a number all the same, say so with left=-inf and right=inf."
     )
 
 

@@ -39,7 +39,7 @@ def _legendre(count: int) -> tuple[Array, Array]:
 def log_both_below(h: PerRow, k: PerRow, rho: PerRow) -> Array:
     """log P(X < h, Y < k). The arguments broadcast, and h and k may be infinite."""
     h, k, rho = np.broadcast_arrays(h, k, np.clip(rho, -NEARLY_ONE, NEARLY_ONE))
-    shape, (h, k, rho) = h.shape, (np.ravel(each) for each in (h, k, rho))
+    shape, (h, k, rho) = h.shape, (each.reshape(-1) for each in (h, k, rho))
     if not len(h):
         return np.zeros(shape)
     chance = _chance(np.clip(h, -CERTAIN, CERTAIN), np.clip(k, -CERTAIN, CERTAIN), rho)

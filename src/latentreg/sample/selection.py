@@ -2,15 +2,17 @@
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Self
+from typing import ClassVar, Self
 
 import numpy as np
+import pandas as pd
 
 from latentreg.arrays import Array, PerRow
 from latentreg.errors import DataError, listing
 from latentreg.formula.expression import Expression
 from latentreg.likelihoods.outcome import Outcome
 from latentreg.likelihoods.selection import INDEX
+from latentreg.sample.brackets import Brackets
 from latentreg.sample.limits import LEFT, RIGHT
 from latentreg.sample.recording import MISSING, Censoring, Intervals, Record, Rule, outcome_values
 from latentreg.tables.columns import Labels, plain
@@ -44,14 +46,18 @@ class Selection(Rule):
 
     seen: Rule = field(kw_only=True)  # how an outcome is recorded, where it is seen
 
+    advice_on_two_values: ClassVar[str] = "For a yes or a no, use lr.heckprobit."
+
     @classmethod
     def around(cls, seen: Rule, indicator: tuple[Expression, ...]) -> Self:
         return cls((*seen.outcomes, *indicator), seen.limits, seen.logged, seen=seen)
 
     @cached_property
     def of_outcome(self) -> Rule:
+        # `learn` leaves a codebook as the outcome's state, if it finds that the column holds brackets.
+        is_labelled = isinstance(self.seen, Censoring) and "ends" in self.outcomes[0].state
         return replace(
-            self.seen,
+            Brackets(self.seen.outcomes) if is_labelled else self.seen,
             outcomes=self.outcomes[: len(self.seen.outcomes)],
             limits=self.limits,
             logged=self.logged,
@@ -78,7 +84,7 @@ class Selection(Rule):
 
     @property
     def hides_values(self) -> bool:
-        return self.is_censored or isinstance(self.seen, Intervals)
+        return self.is_censored or isinstance(self.of_outcome, Intervals)
 
     def flag(self, side: int) -> str | None:
         return self.seen.flag(side)
@@ -88,7 +94,22 @@ class Selection(Rule):
 
     def learn(self, source: Source) -> Self:
         rule = super().learn(source)
-        return rule._with(rule.of_outcome.learn(source))
+        return rule._with(rule._as_brackets(source) or rule.of_outcome.learn(source))
+
+    def _as_brackets(self, source: Source) -> Brackets | None:
+        """The rule for an outcome that was given no limits, and turns out to be labels such as "10-20"."""
+        outcome = self.outcomes[0]
+        if not isinstance(self.of_outcome, Censoring) or self.is_censored or not outcome.is_column:
+            return None
+        if not source.schema.is_labels(name := outcome.variables[0]):
+            return None
+        rule, column = Brackets((outcome,)).learn(source), source.schema[name]
+        assert isinstance(column, Labels)
+        if len(column.vocabulary.levels) == 2 and column.vocabulary.readings.unreadable.all():
+            raise DataError(f"The outcome, {name}, takes only two values. {self.advice_on_two_values}")
+        are_intervals = isinstance(column.vocabulary.levels, pd.IntervalIndex)
+        has_ranges = any(-np.inf < lower < upper < np.inf for lower, upper in rule.codebook.ends.values())
+        return rule if are_intervals or has_ranges else None
 
     def reading(self, source: Source) -> Self:
         return self._with(self.of_outcome.reading(source))
@@ -100,6 +121,8 @@ class Selection(Rule):
         return replace(self, outcomes=outcomes, marked=learned.marked)
 
     def with_outcome(self, table: Table) -> Table:
+        if self.indicator is None and self.is_censored:
+            return table  # its blanks may stand for values beyond a limit, which the checks must see
         if self.indicator is None:
             return table.without(self.in_own_units().record(table).outcome.passed < 0)
         return table.without(truth_values(self.indicator, table) != 1)
@@ -129,7 +152,7 @@ class Selection(Rule):
 
     @property
     def _has_sides(self) -> bool:
-        return self.is_censored or not isinstance(self.seen, Censoring)
+        return self.is_censored or not isinstance(self.of_outcome, Censoring)
 
     def _where_present(self, record: Record) -> Record:
         """A row with a value or a flag was selected, even if it lacks the other."""
@@ -146,6 +169,8 @@ class Selection(Rule):
 @dataclass(frozen=True)
 class Treatment(Selection):
     """The outcome is seen on both sides of the selection. The indicator is a column."""
+
+    advice_on_two_values = "This model needs a continuous outcome."
 
     @property
     def column(self) -> str:

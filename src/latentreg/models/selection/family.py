@@ -309,8 +309,8 @@ class SelectionFamily(Model):
             return EstimationError(SIGMA_VANISHES)
         if report.is_level:
             return EstimationError(
-                "No maximum exists: the likelihood is the same over a range of rho, so the data cannot tell it from the "
-                "coefficients. Add a regressor that affects selection alone."
+                "No maximum exists: the likelihood is the same over a range of rho, so the data cannot tell it from "
+                "the coefficients. Add a regressor that affects selection alone."
             )
         if report.at_edge(failure):
             return EstimationError(f"{report.refusal(failure)} {self.at_edge_advice}")
