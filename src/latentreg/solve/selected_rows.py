@@ -30,7 +30,8 @@ from latentreg.solve.objective import Evaluation, Layout, Part, RowObjective, Su
 COLUMNS = "columns"  # the name of the design that holds v
 
 
-class Linear(NamedTuple):
+@dataclass(frozen=True)
+class Linear:
     """Marks rows that have only the columns v or, without a regime, the selection's. A block has one part of each."""
 
     regime: Regime | None

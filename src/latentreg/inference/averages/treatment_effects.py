@@ -12,7 +12,7 @@ from latentreg.errors import DataError, warn
 from latentreg.fitting.predictive import IF_TREATED, IF_UNTREATED
 from latentreg.inference.averages.effects import Effect
 from latentreg.inference.averages.group_effects import GroupEffects
-from latentreg.inference.averages.margins import UNDETERMINED, Averaging, Job, inference_on
+from latentreg.inference.averages.margins import UNDETERMINED, Average, Averaging, Job, inference_on
 from latentreg.inference.averages.variables import Variables
 from latentreg.inference.fitted import Fitted
 from latentreg.inference.parameters import inference
@@ -44,7 +44,9 @@ def treatment_effects(fitted: Fitted, over: Averaging, level: float, quietly: bo
         return pd.DataFrame(
             {"effect": list(saved)} | inference(estimates, errors, level, fitted.estimate.covariance.df)
         )
-    contrast, averages, names = Variables({}, [Effect(treatment.column, treatment.levels)]), [], []
+    contrast = Variables({}, [Effect(treatment.column, treatment.levels)])
+    averages: list[Average] = []
+    names: list[str] = []
     for name, (kind, treated) in EFFECTS.items():
         job = Job.of(fitted, kind, over)
         if treated is not None:

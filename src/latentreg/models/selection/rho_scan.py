@@ -117,7 +117,7 @@ class RhoScan:
 
     @cached_property
     def _place(self) -> int:
-        return self.objective.layout[self.rho].start
+        return int(self.objective.layout[self.rho].start)
 
     def t(self, theta: Array) -> float:
         return float(theta[self._place])
