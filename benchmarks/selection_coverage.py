@@ -101,7 +101,7 @@ def coverage(design, rows, draws):
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore", lr.LatentRegWarning)
-    draws, *sizes = map(int, sys.argv[1:] or [300])
+    draws, *sizes = map(int, sys.argv[1:] or [200])
     results = [
         {"model": name, "rows": rows, **coverage(design, rows, draws)}
         for name, design in designs().items()

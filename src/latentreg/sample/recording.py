@@ -413,7 +413,3 @@ class Tail(Censoring):
         return Censoring(
             self.outcomes, limits, False, self.flags, marked=self.marked, strict=False, closeness=self.closeness
         )
-
-
-class Selection(Rule):
-    """Moved to `sample.selection`."""
