@@ -85,16 +85,13 @@ class Heckman(SelectionFamily):
 
     # Predictions
 
-    def _selected(self, predictors: Predictors, limits: RowLimits) -> Selected:
+    def distribution(self, predictors: Predictors, limits: RowLimits) -> Selected:
         shared = predictors[MEAN], self.spread(predictors), self.rho(predictors), -predictors[INDEX]
         return Selected(*shared, limits.get(LEFT), limits.get(RIGHT), self.family.name)
 
-    def distribution(self, predictors: Predictors, limits: RowLimits) -> Selected:
-        return self._selected(predictors, limits)
-
     def limited(self, kind: str, predictors: Predictors, limits: RowLimits) -> PerRow:
         """What a selected row records; or what any row does, where an unselected one counts as 0."""
-        selected = self._selected(predictors, limits)
+        selected = self.distribution(predictors, limits)
         return selected.mean() if kind == "truncated" else selected.mean() * selected.probability()
 
     def outcome_equations_for(self, kind: str) -> tuple[str, ...]:
@@ -109,7 +106,7 @@ class Heckman(SelectionFamily):
         return (INDEX,) if kind in ("observed", "probability", "selected") else ()
 
     def sampled(self, predictors: Predictors, recorded: Outcome) -> Selected:
-        return replace(self, family=self.family.on_model_scale)._selected(predictors, {})
+        return replace(self, family=self.family.on_model_scale).distribution(predictors, {})
 
     def selection_error(self, predictors: Predictors) -> tuple[PerRow, PerRow]:
         return self.rho(predictors), -predictors[INDEX]
