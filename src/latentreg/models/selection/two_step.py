@@ -64,7 +64,7 @@ class HeckmanTwoStep(Heckman):
 
     def checked(self) -> "HeckmanTwoStep":
         if self.rule.hides_values:
-            raise DataError('A censored or bracketed outcome needs method="ml": least squares cannot allow for it.')
+            raise DataError('An outcome with limits, flags, marks or brackets needs method="ml".')
         return self
 
     def solve(self, first_pass: FirstPass, free: Array, start: Array | None = None) -> Solution:
