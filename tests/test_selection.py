@@ -148,6 +148,19 @@ def test_no_start_finds_a_higher_switching_maximum(seed):
         assert end.value < fit.loglik + 1e-6 or np.abs(end.theta[-2:]).max() > 1.83
 
 
+def test_a_maximum_that_takes_two_strong_correlations_together_is_found():
+    """With skewed errors, the likelihood is 7.9 higher there than at the peak that each rho shows alone."""
+    random = np.random.default_rng(3)
+    n = random.choice([200, 600])
+    x, z, u, e = random.normal(size=(4, n))
+    rho = random.choice([0, 0.6, -0.8])
+    d = 0.2 + 0.6 * x + random.choice([0.2, 1]) * z + u > 0
+    data = {"x": x, "z": z, "d": d, "y": x + d + np.exp(0.5 * (rho * u + np.sqrt(1 - rho**2) * e))}
+    with quietly():
+        highest, nearest = (lr.switching("y ~ x", data, selection=SELECTION, maximum=m) for m in ("highest", "nearest"))
+    assert highest.loglik > nearest.loglik + 7 and "several maxima" in highest.notes[0]
+
+
 def test_one_error_in_both_equations_is_refused():
     u = np.random.default_rng(1).normal(size=len(DATA))
     same = DATA.assign(d=1 * (DATA.z + u > 0), y=DATA.x + u).assign(

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import pairwise, product
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from latentreg.arrays import Array
 from latentreg.fitting.maxima.peaks import NEGLIGIBLE, Branch
 from latentreg.likelihoods.joint import Regime
-from latentreg.models.selection.rho_scan import NEAR_EDGE, STRIDE, RhoScan
+from latentreg.models.selection.rho_scan import DEEP, GRID, NEAR_EDGE, NEARLY_QUADRATIC, PLAUSIBLE, STRIDE, RhoScan
 from latentreg.solve.newton import PILOT_ITERATIONS, PILOT_TOLERANCE, Maximum, NoMaximum, Search
 from latentreg.solve.objective import RowObjective
 
@@ -59,7 +60,28 @@ class RhoSearch:
             beside = min(found[at][0], key=lambda theta: abs(scan.t(theta)), default=first)
         of_second = layout.mask(*self.regimes[1].names)
         pairs = [np.where(of_second, other, one) for one in found[0][0] for other in found[1][0]]
-        return pairs, found[0][1] + found[1][1]
+        return pairs + self._peaks_of_diagonals(start, pairs), found[0][1] + found[1][1]
+
+    def _peaks_of_diagonals(self, start: Array, pairs: list[Array]) -> list[Array]:
+        """Strong correlations reshape the probit, so two of them together can make a peak that neither makes alone."""
+        sample, layout = self.objective if self.pilot is None else self.pilot.thinned(4), self.objective.layout
+        rhos, unit = layout.mask(*(regime.rho for regime in self.regimes)), self._scans[0].unit * sample.factor
+        search = replace(self.search, free=self.search.free & ~rhos, tolerance=NEARLY_QUADRATIC, watched=None)
+        best = max((sample(theta, False).value for theta in pairs), default=-np.inf)
+        lowest, peaks = best - max(DEEP * search.size, 2 * PLAUSIBLE * unit), []
+        for signs in product((1, -1), repeat=2):
+            theta, way = start.copy(), list[Maximum]()
+            for t in GRID[1:-1]:
+                theta[rhos] = np.multiply(signs, t)
+                found = search.attempt(sample, theta)
+                if isinstance(found, NoMaximum) or found.value < lowest:
+                    break
+                theta, way = found.theta.copy(), [*way, found]
+            rising = [
+                after for before, after in pairwise(way) if after.value > max(before.value, best - NEGLIGIBLE * unit)
+            ]
+            peaks += [found.theta for found in rising[-1:]]
+        return peaks
 
     def highest(self, ends: list[Maximum | NoMaximum]) -> Maximum | NoMaximum:
         """The highest end, where a negligible difference is a tie.
