@@ -1,4 +1,4 @@
-"""Check what a mixed model reports against a known truth. It prints the tables in the manual's page on random effects."""
+"""Check what a mixed model reports against a known truth, for the tables in the manual's page on random effects."""
 
 import argparse
 import warnings
@@ -73,7 +73,7 @@ def coverage(study, samples):
             row["new value"] = _inside(new.pred_low, fresh.latent, new.pred_high)
             row["imputed bias"] = (fit.impute(count) - data.latent)[is_hidden].mean() / data.latent.std()
         found.append(row)
-    return {"fits": len(found), **(100 * pd.DataFrame(found).mean()).round(1)}
+    return {"fits": len(found)} | (100 * pd.DataFrame(found).mean()).round(1).to_dict()
 
 
 def rejections(study, samples):
@@ -85,7 +85,7 @@ def rejections(study, samples):
         data, limit = sample(study, random, 0, 0)
         pooled = lr.tobit(f"{FIXED} + (1 + t | id)", data, left=limit).tests["Random effects against pooled"]
         found.append({"no slope": large.lr_test(small).p_value < 0.05, "no effects": pooled.p_value < 0.05})
-    return {"fits": len(found), **(100 * pd.DataFrame(found).mean()).round(1)}
+    return {"fits": len(found)} | (100 * pd.DataFrame(found).mean()).round(1).to_dict()
 
 
 def main():

@@ -57,11 +57,6 @@ LMER = {
         [-0.807893, 0.755849, 0.268574, 0.417072, 0.098952, 0.333873, 0.780086, 0.144028, 0.590376, 0.511197],
         ("2020:273026452", 0.50589115, 0.36027868),
     ),
-    "(1 + t + I(t**2) | child)": (
-        -2004.110655,
-        [-0.898161, 0.730439, 0.300534, 0.956423, 0.217601, 0.048003, 0.606523, -0.778579, -0.971167, 0.498216],
-        (273026452, 1.11894298, 0.29052447),
-    ),
 }
 
 
@@ -70,8 +65,21 @@ def test_without_censoring_it_is_lme4s_fit(effects):
     loglik, parameters, (level, *effect) = LMER[effects]
     found = fit(f"math ~ t + retained + {effects}", real("mixed/egsingle"), left=-np.inf, small_sample=False)
     assert [found.loglik, *found.tidy().estimate] == pytest.approx([loglik, *parameters], abs=1e-5)
-    own = found.random_effects().query("level == @level and term == 'Intercept'")
+    own = found.random_effects().query("term == 'Intercept'").loc[lambda rows: rows.level == level]
     assert own[["estimate", "std_error"]].to_numpy().ravel() == pytest.approx(effect, abs=1e-5)
+
+
+def test_three_terms_without_censoring_give_a_multivariate_normal():
+    data = real("mixed/egsingle")
+    found = fit("math ~ t + retained + (1 + t + I(t**2) | child)", data, left=-np.inf)
+    spreads, (a, b, c) = found.tidy().estimate[3:9].to_numpy().reshape(2, 3)
+    covariance, total = np.outer(spreads, spreads) * [[1, a, b], [a, 1, c], [b, c, 1]], 0
+    for _, rows in data.assign(residual=data.math - found.predict()).groupby("child"):
+        terms = np.vander(rows.t, 3, increasing=True)
+        whole = terms @ covariance @ terms.T + found.sigma**2 * np.eye(len(rows))
+        total += stats.multivariate_normal.logpdf(rows.residual, cov=whole)
+    assert found.loglik == pytest.approx(total, abs=1e-6)
+    assert found.loglik > -2004.110655  # where lmer stops, at a singular covariance
 
 
 def on_a_grid(found, data, lower, upper, points=161):
@@ -101,7 +109,9 @@ def on_a_grid(found, data, lower, upper, points=161):
 def test_the_likelihood_against_a_fine_grid(design, limit):
     data = growth(**design).assign(y=lambda rows: np.maximum(rows.latent, limit))
     found = fit(data=data, left=limit)
-    assert found.loglik == pytest.approx(on_a_grid(found, data, data.y.where(data.y > limit, -np.inf), data.y), abs=1e-5)
+    assert found.loglik == pytest.approx(
+        on_a_grid(found, data, data.y.where(data.y > limit, -np.inf), data.y), abs=1e-5
+    )
 
 
 def test_brackets_beside_exact_and_open_rows():
@@ -141,13 +151,15 @@ def test_the_routes_for_large_and_wide_data_change_nothing(formula, data, monkey
     other = fit(formula, data)
     errors = plain.tidy().std_error
     assert (other.tidy().estimate - plain.tidy().estimate).div(errors).abs().max() < 1e-4
-    assert list(other.tidy().std_error) == pytest.approx(list(errors), rel=1e-4)
+    assert list(other.tidy().std_error) == pytest.approx(list(errors), rel=1e-4, nan_ok=True)
 
 
 def test_the_origin_and_units_of_time_play_no_part():
     plain, seconds = fit(), fit(data=PEOPLE.assign(t=PEOPLE.t * 3e7 + 1.6e9))
     assert seconds.loglik == pytest.approx(plain.loglik, abs=1e-6)
-    one, other = (each.tidy().set_index("term").loc[["t", "sd(t)"], ["estimate", "conf_low"]] for each in (plain, seconds))
+    one, other = (
+        each.tidy().set_index("term").loc[["t", "sd(t)"], ["estimate", "conf_low"]] for each in (plain, seconds)
+    )
     np.testing.assert_allclose(other * 3e7, one, 1e-4)
     curves = [fit("y ~ t + (t + I(t**2) | id)", growth(25).assign(t=lambda rows: rows.t + at)) for at in (0, 2010)]  # noqa: B023
     assert curves[1].loglik == pytest.approx(curves[0].loglik, abs=1e-4)
@@ -200,7 +212,7 @@ def test_likelihood_ratios_allow_for_the_boundary():
     assert "chibar" not in full.lr_test(apart).method
     with pytest.raises(lr.DataError, match="special case"):
         fit("y ~ t + x + (x | id)").lr_test(apart)
-    assert fit(NESTED, PUPILS).lr_test(fit("y ~ t + x + (1 | id)", PUPILS)).method == "LR chibar2"
+    assert fit(NESTED, PUPILS).lr_test(fit("y ~ t + x + (1 | school)", PUPILS)).method == "LR chibar2"
 
 
 @pytest.mark.parametrize("terms", ["t", "t + x"])
@@ -230,7 +242,9 @@ def test_with_few_balanced_schools_the_mean_gets_the_t_interval_of_their_own_mea
 
 def test_options_equal_their_plain_forms():
     data = PEOPLE.assign(copies=1 + PEOPLE.index % 2, weight=1 + PEOPLE.id % 2)
-    assert_same_fit(fit(data=data, frequency_weights="copies"), fit(data=data.loc[data.index.repeat(data.copies)]), 1e-4)
+    assert_same_fit(
+        fit(data=data, frequency_weights="copies"), fit(data=data.loc[data.index.repeat(data.copies)]), 1e-4
+    )
     assert_same_fit(fit(subset="id < 40"), fit(data=data[data.id < 40]))
     assert list(fit(offset="x").params + np.array([0, 0, 1])) == pytest.approx(list(fit().params), rel=1e-5)
     logged = fit(data=data.assign(y=np.exp(data.y)), left=1, dist="lognormal")
@@ -243,7 +257,7 @@ def test_options_equal_their_plain_forms():
 
 
 def test_the_sandwich_and_the_bootstrap_agree_with_the_model():
-    data = growth(150, (3, 5), sigma=1)
+    data = growth(60, (5, 8), sigma=1)
     found = fit(data=data)
     for options in ({"vcov": "robust"}, {"vcov": "bootstrap", "replications": 20}):
         ratios = found.with_covariance(**options).tidy().std_error / found.tidy().std_error

@@ -122,12 +122,22 @@ def test_a_saved_model_keeps_its_groups(tmp_path):
 
 def test_the_plot_shows_each_group_in_order(schools):
     ax = schools[1].plot.random_effects("t", ax=Figure().subplots())
-    np.testing.assert_allclose(ax.lines[-1].get_ydata(), np.sort(schools[1].random_effects().query("term == 't'").estimate))
+    np.testing.assert_allclose(
+        ax.lines[-1].get_ydata(), np.sort(schools[1].random_effects().query("term == 't'").estimate)
+    )
     with pytest.raises(lr.DataError, match="term"):
         schools[1].plot.random_effects("t", "school")
 
 
 def test_the_command_line(tmp_path, capsys):
     growth().to_csv(tmp_path / "rows.csv", index=False)
-    main(["tobit", SLOPES, str(tmp_path / "rows.csv"), "--left", "0"])
+    main(["tobit", str(tmp_path / "rows.csv"), SLOPES, "--left", "0"])
     assert "cor(Intercept, t)" in capsys.readouterr().out
+
+
+def test_a_variance_on_its_boundary_does_not_make_effects_certain():
+    data = growth(20, spreads=(1, 0), seed=1).assign(t=lambda rows: rows.t + 2010)
+    with pytest.warns(lr.LatentRegWarning, match="valid answer"):
+        fit = lr.tobit("y ~ t + x + (t || id)", data, left=0)
+    assert (fit.random_effects().std_error > 0).all()
+    assert 0.2 < fit.predict_interval(given_group=True).std_error.mean() < 0.7  # a mean of five rows has 0.3

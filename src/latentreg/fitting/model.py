@@ -249,7 +249,10 @@ class Model(Predictive, ABC):
         return None
 
     def allow_for_few_groups(
-        self, first_pass: FirstPass, solution: Solution, covariance: Covariance, always: bool | None
+        self, first_pass: FirstPass, solution: Solution, covariance: Covariance, always: bool | None, scaled: float
     ) -> Covariance:
-        """A model-based covariance that allows for having seen only a few groups' random effects."""
+        """A model-based covariance that allows for having seen only a few groups' random effects.
+
+        It has been `scaled` by this factor for a few rows.
+        """
         return covariance

@@ -10,6 +10,7 @@ import pandas as pd
 
 from latentreg.arrays import Array
 from latentreg.errors import DataError
+from latentreg.fitting.mixed.few_groups import away_from_zero
 from latentreg.fitting.mixed.known import GroupEstimates, KnownGroups
 from latentreg.fitting.mixed.structure import Structure, loadings_of
 from latentreg.fitting.steps import arranged
@@ -68,14 +69,14 @@ def _directions(fitted: Fitted) -> Array:
 
 
 def _estimates(structure: Structure, points: list[Point], panel: Panel) -> tuple[Array, ...]:
-    """Keys; means and covariances at the first point; and the means' changes at the others."""
+    """Keys, means at the first point, covariances at the second, and the means' changes at the others."""
     roots = [structure.root(structure.of(*structure.groupings), point.theta) for point in points]
-    (means, covariances), *moved = (effects.moments(panel, point) for point in points)
+    (means, _), (_, covariances), *moved = (effects.moments(panel, point) for point in points)
     means = (roots[0] @ means).T
     moves = np.zeros((len(means), len(moved), len(roots[0])))
     for at, (own, _) in enumerate(moved):
-        moves[:, at] = ((roots[at + 1] @ own).T - means) / STEP
-    return panel.keys, means, roots[0] @ covariances.transpose(2, 0, 1) @ roots[0].T, moves
+        moves[:, at] = ((roots[at + 2] @ own).T - means) / STEP
+    return panel.keys, means, roots[1] @ covariances.transpose(2, 0, 1) @ roots[1].T, moves
 
 
 def _first_rows(key: str, columns: tuple[str, ...], batch: Batch) -> tuple[list[Array], list[Table]]:
@@ -95,7 +96,10 @@ def known_groups(fitted: Fitted) -> KnownGroups:
             "(1 | group) in its formula to save them too."
         )
     encoder, objective, directions = fitted.model.encoder, _objective(fitted), _directions(fitted)
-    points = [objective.point(theta) for theta in (fitted.estimate.theta, *fitted.estimate.theta + STEP * directions)]
+    theta = wider = fitted.estimate.theta
+    if len(directions):
+        wider = away_from_zero(structure, objective, fitted.estimate.covariance.centre(theta))
+    points = list(map(objective.point, (theta, wider, *theta + STEP * directions)))
     found = objective.panels.sum(partial(_of_panels, partial(_estimates, structure, points)))
     keys, means, covariances, moves = map(np.concatenate, zip(*found, strict=True))
     first_rows = partial(_first_rows, structure.levels[-1].key, encoder.sampling.group_columns)

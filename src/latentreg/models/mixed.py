@@ -239,13 +239,13 @@ class Mixed(Location):
         return self.objective(batches, solution.theta, np.nan).scores(solution.theta)
 
     def allow_for_few_groups(
-        self, first_pass: FirstPass, solution: Solution, covariance: Covariance, always: bool | None
+        self, first_pass: FirstPass, solution: Solution, covariance: Covariance, always: bool | None, scaled: float
     ) -> Covariance:
         assert solution.integration is not None
         if (groups := solution.integration.counts[0]) > few_groups.MANY_GROUPS and not always:
             return replace(covariance, df=min(covariance.df, groups - 1))
         objective = self.objective(first_pass.batches, solution.theta, first_pass.size)
-        return few_groups.allowing_for_few_groups(self.random, objective, solution, covariance, always)
+        return few_groups.allowing_for_few_groups(self.random, objective, solution, covariance, always, scaled)
 
 
 @dataclass(frozen=True)

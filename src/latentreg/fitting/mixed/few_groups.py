@@ -5,6 +5,7 @@ plus noise. If G groups' slopes determine k coefficients, maximum likelihood und
 and has G - k degrees of freedom for it. Each row counts with its curvature, so a censored one counts for less.
 """
 
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,14 +13,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
-from latentreg.arrays import Array, DenseOrSparse
+from latentreg.arrays import TINY, Array, DenseOrSparse
 from latentreg.fitting.mixed.structure import Block, Structure, loadings_of, order_of, terms_in, triangular
 from latentreg.fitting.solution import Solution
 from latentreg.fitting.uncertainty.small_sample import FEW_CLUSTERS
 from latentreg.likelihoods.location_scale import MEAN
 from latentreg.solve.blocks import add
 from latentreg.solve.linalg import as_dense
-from latentreg.solve.mixed.integrand import Point
+from latentreg.solve.mixed.integrand import NORMAL, Point
 from latentreg.solve.mixed.objective import Integrated, MixedObjective
 from latentreg.solve.mixed.panels import Panel
 from latentreg.solve.scores import stacked
@@ -132,49 +133,73 @@ def _levels(structure: Structure, point: Point, block: list[Panel]) -> Any:
     return total
 
 
-def _shortfall(variances: Array, inflations: Array) -> Array:
-    """What maximum likelihood's covariance lacks. Groups count by the square of their precision, as they do in it."""
-    scale = np.linalg.inv(variances).mean(axis=0)
-    weights = np.einsum("ij,gji->g", scale, variances) ** -2.0
-    root = _upper_root(np.average(variances, axis=0, weights=weights))
-    return np.asarray((root * (inflations - 1)) @ root.T)
+def _typical(blocks: list[Block], pieces: list[Array]) -> Iterator[tuple[Block, slice, Array]]:
+    """Each block with its place among the terms, and one V for all groups, given the other blocks' effects.
 
-
-def _restricted(structure: Structure, blocks: list[Block], theta: Array, shortfall: Array) -> Array:
-    """The parameters with that added. Loadings that have vanished stay at 0."""
-    restricted, start = theta.copy(), 0
+    Groups count by the square of their precision, as they do in the likelihood.
+    """
+    variances, start = np.concatenate(pieces), 0
+    weights = np.einsum("ij,gji->g", np.linalg.inv(variances).mean(axis=0), variances) ** -2.0
+    precision = np.linalg.inv(np.average(variances, axis=0, weights=weights))
     for block in blocks:
-        places, own = structure.places(block), shortfall[start : start + block.size, start : start + block.size]
-        values, vectors = np.linalg.eigh(own)
-        root, start = theta[places], start + block.size
-        wider = np.hstack((root, vectors * np.sqrt(np.maximum(values, 0))))
-        restricted[places] = np.where(root != 0, triangular(wider, order_of(root, own.diagonal() ** -0.5)), 0)
-    return restricted
+        place, start = slice(start, start + block.size), start + block.size
+        yield block, place, np.linalg.inv(precision[place, place])
+
+
+def _widened(root: Array, more: Array) -> Array:
+    """A root of the same form for root root' + more more'."""
+    sizes = 1 / np.maximum(np.linalg.norm(more, axis=1), np.sqrt(TINY))
+    return triangular(np.hstack((root, more)), order_of(root, sizes))
+
+
+def away_from_zero(structure: Structure, objective: MixedObjective, theta: Array) -> Array:
+    """The parameters with each variance at its mean, given its error and that it cannot be negative.
+
+    A variance that is estimated at or near 0 would otherwise claim that each group's effect is known exactly.
+    """
+    found, wider = objective.panels.sum(partial(_levels, structure, objective.point(theta))), theta.copy()
+    for grouping, (_, absorbed, variances) in zip(structure.groupings, found, strict=True):
+        error = np.sqrt(2 / max(sum(map(len, variances)) - absorbed.mean() - 1, 1))  # of a variance, as a share of V
+        for block, _, typical in _typical(structure.of(grouping), variances):
+            root, whole = theta[structure.places(block)], np.linalg.cholesky(typical)
+            directions, spreads, _ = np.linalg.svd(np.linalg.solve(whole, root))
+            rises = error * NORMAL.tail(-(spreads**2) / error)[1]
+            wider[structure.places(block)] = _widened(root, whole @ directions * np.sqrt(rises))
+    return wider
 
 
 def allowing_for_few_groups(
-    structure: Structure, objective: MixedObjective, solution: Solution, covariance: Covariance, always: bool | None
+    structure: Structure,
+    objective: MixedObjective,
+    solution: Solution,
+    covariance: Covariance,
+    always: bool | None,
+    scaled: float,
 ) -> Covariance:
+    """The covariance has been `scaled` for a few rows already, which counts toward what the groups require."""
     assert solution.integration is not None
     theta, matrix, layout, counts = solution.theta, covariance.matrix, structure.layout, solution.integration.counts
     place, is_loading = layout[MEAN], layout.mask(*loadings_of(structure.blocks))
     found = objective.panels.sum(partial(_levels, structure, objective.point(theta)))
     parts: list[_Part] = []
-    stretch, restricted = np.ones(layout.size), theta
+    stretch, restricted = np.ones(layout.size), theta.copy()
     for grouping, groups, (informations, absorbed, variances) in zip(structure.groupings, counts, found, strict=True):
         blocks, available = structure.of(grouping), np.maximum(groups - absorbed, 1)
         is_own = layout.mask(*loadings_of(blocks))
-        pulled = [as_dense(information @ matrix[place]) for information in informations]
+        pulled = [as_dense(information @ matrix[place]) / scaled for information in informations]
         dfs = np.maximum(available - [np.trace(each[:, place]) for each in pulled], 1.0)
         is_corrected = (solution.free & is_own).any() and (groups < FEW_CLUSTERS if always is None else always)
         inflations = available / dfs if is_corrected else np.ones(len(dfs))
-        for each, df, inflation in zip(pulled, dfs, inflations, strict=True):
+        further = np.maximum(inflations / scaled, 1)
+        for each, df, inflation in zip(pulled, dfs, further, strict=True):
             between = matrix[:, place] @ each * np.outer(~is_loading, ~is_loading)
             parts.append(_Part((between + between.T) / 2, df, inflation))
         involves = np.outer(is_own, is_own | ~is_loading)  # all that is known of the variances comes from the groups
-        parts.append(_Part(matrix * (involves | involves.T), dfs.min(), inflations.mean()))
+        parts.append(_Part(matrix * (involves | involves.T), dfs.min(), further.mean()))
         if is_corrected:
-            restricted = _restricted(structure, blocks, restricted, _shortfall(np.concatenate(variances), inflations))
+            for block, terms, typical in _typical(blocks, variances):
+                places, lacking = structure.places(block), _upper_root(typical) * np.sqrt(inflations[terms] - 1)
+                restricted[places] = _widened(theta[places], lacking)
             for own in (layout[name] for name in loadings_of(blocks) if theta[layout[name]].any()):
                 # The error of a root is that of its variance over twice the root, which has now grown.
                 units = np.where(solution.free[own], matrix.diagonal()[own], np.inf) ** -0.5
@@ -184,7 +209,7 @@ def allowing_for_few_groups(
     least, stretches = min(part.df for part in parts), np.outer(stretch, stretch)
     between = sum(part.matrix * (part.inflation * np.sqrt(least / part.df)) for part in parts) * stretches
     covariance = replace(covariance, between=Between(between, float(least)))
-    if restricted is theta:
+    if (restricted == theta).all():
         return covariance
     shortfalls = {at: float(restricted[at] - theta[at]) for at in np.flatnonzero(restricted != theta).tolist()}
     return replace(
