@@ -13,6 +13,7 @@ from latentreg.errors import DataError
 from latentreg.inference import statistics
 from latentreg.inference.fitted import Fitted
 from latentreg.inference.likelihood_ratio import EXACT_MOMENTS, SAME_SUMS, fingerprint, observations
+from latentreg.sample.selection import Binary
 
 ABOUT = "latentreg"  # the entry of a frame's `attrs` that describes the fits behind it
 OBSERVATIONS, LOGLIK, AIC = "Observations", "Log-likelihood", "AIC"
@@ -95,10 +96,10 @@ def _of_fit(fitted: Fitted) -> Result:
     model, found, parameters = fitted.model, fitted.estimate, fitted.parameters
     encoder, counts = model.encoder, found.counts
     clusters = encoder.sampling.clusters
+    is_binary = isinstance(encoder.rule.of_outcome, Binary)  # whose noes and yeses are counted as censored
     figures = {
         OBSERVATIONS: counts.total,
-        "Left-censored": counts.left,
-        "Right-censored": counts.right,
+        **({} if is_binary else {"Left-censored": counts.left, "Right-censored": counts.right}),
         LOGLIK: float(found.loglik),
         AIC: float(statistics.information_criteria(fitted)[0]),
     }

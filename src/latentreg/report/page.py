@@ -186,6 +186,7 @@ class _Sections:
             "Residuals follow the line if the errors have the assumed shape.": plots.qq,
             "Bars stay near the band if the predicted probabilities are right.": plots.calibration,
             "Above a well chosen threshold, the shape stays level.": plots.threshold,
+            "Each group's first random effect, in order of size.": plots.random_effects,
         }
         return ['<div class="plots">', *(_figure(caption, draw) for caption, draw in wanted.items()), "</div>"]
 

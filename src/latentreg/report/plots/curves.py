@@ -35,6 +35,7 @@ from latentreg.report.plots.style import (
 )
 from latentreg.report.words import has_non_detects
 from latentreg.sample.limits import LEFT, RIGHT, Limits
+from latentreg.sample.selection import Binary
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -139,6 +140,8 @@ def _fitted_line(ax: "Axes", few: Shown, variable: Variable) -> None:
 
 
 def data(fitted: Fitted, shown: Shown, name: str | None, ax: "Axes | None") -> "Axes":
+    if isinstance(fitted.model.encoder.rule.of_outcome, Binary):
+        raise DataError("A yes-or-no outcome has no values to plot. Use plot.effect().")
     variable, model, y = shown.variable(name, (MEAN,)), fitted.model, shown.recorded.point
     ax = _axes_along(variable, ax, model.encoder.rule.name)
     _points(ax, shown, variable)
