@@ -7,7 +7,7 @@ import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import pytest
-from panels import SLOPES, growth
+from growth import SLOPES, growth
 from scipy import special, stats
 from support import DATA, assert_same_fit, quietly, real
 from test_reference import agrees

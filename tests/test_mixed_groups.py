@@ -5,8 +5,8 @@ import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import pytest
+from growth import SLOPES, growth
 from matplotlib.figure import Figure
-from panels import SLOPES, growth
 from scipy import stats
 
 import latentreg as lr
