@@ -28,6 +28,7 @@ nav:
       - models.md
       - distributions.md
       - fixed-effects.md
+      - mixed.md
       - selection.md
       - instruments.md
   - Results:

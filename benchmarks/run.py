@@ -13,6 +13,7 @@ from absorbed import absorbed
 from distributions import distributions
 from estimators import estimators
 from mixed import mixed
+from selection import selection
 from summaries import inequality
 
 SUITES = {
@@ -20,7 +21,7 @@ SUITES = {
     for suite in (
         *(suites.tobit, suites.family, distributions, suites.inference, suites.replicates, absorbed, inequality),
         *(suites.groups, suites.command_line, suites.wide, suites.dask, suites.alternatives, suites.interfaces),
-        *(mixed, estimators),
+        *(selection, mixed, estimators),
     )
 }
 PAGE = Path(__file__).parents[1] / "docs" / "speed.md"
