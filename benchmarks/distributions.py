@@ -1,4 +1,4 @@
-"""The speed of the distributions for positive outcomes. `python benchmarks/distributions.py` prints the table."""
+"""The speed of the distributions for positive outcomes."""
 
 from functools import partial
 
@@ -39,10 +39,3 @@ def distributions():
             if dist == "gamma":
                 row.note = f"{row.seconds / seconds['weibull']:.1f}x the time of weibull"
             yield row
-
-
-if __name__ == "__main__":
-    from run import line
-
-    for result in distributions():
-        print(line(result), flush=True)

@@ -1,9 +1,8 @@
-"""The speed of the scikit-learn estimators. `python benchmarks/estimators.py [ROWS ...]` prints the table.
+"""The speed of the scikit-learn estimators.
 
 The peer of the trees needs the package xgboost. scikit-learn's own linear models ignore the limit.
 """
 
-import sys
 from functools import partial
 
 import numpy as np
@@ -81,10 +80,3 @@ def estimators(sizes=(10_000, MILLION)):
         yield boosted(rows)
     yield wide_lasso()
     yield one_record()
-
-
-if __name__ == "__main__":
-    from run import line
-
-    for result in estimators([int(size) for size in sys.argv[1:]] or (10_000, MILLION)):
-        print(line(result), flush=True)

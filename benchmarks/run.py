@@ -25,7 +25,7 @@ SUITES = {
     )
 }
 PAGE = Path(__file__).parents[1] / "docs" / "speed.md"
-YARDSTICKS = ("X'X", "one fit", "no factors", "reading it")  # lower bounds rather than rivals
+YARDSTICKS = ("X'X", "one fit", "no factors", "reading it", "argsort")  # lower bounds rather than rivals
 
 
 def duration(seconds):

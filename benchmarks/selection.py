@@ -1,4 +1,4 @@
-"""The speed of the selection family beside gretl. `python benchmarks/selection.py` prints the table."""
+"""The speed of the selection family beside gretl."""
 
 from functools import partial
 
@@ -47,10 +47,3 @@ def selection():
     yield compared(
         "heckprobit, 100,000 x 10", partial(lr.heckprobit, f"y{terms}", data, selection=f"s{terms} + z"), biprobit
     )
-
-
-if __name__ == "__main__":
-    from run import line
-
-    for result in selection():
-        print(line(result), flush=True)

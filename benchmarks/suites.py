@@ -78,25 +78,18 @@ def family():
     z, u, e = random.normal(size=(3, MILLION))
     chosen = 0.5 + z + 0.3 * data.x0 + 0.5 * e + 0.87 * u > 0
     selected = data.assign(z=z, s=chosen * 1, y=np.where(chosen, 1 + data.x0 - data.x1 + e, 0))
-    for method, flag in (("ml", ""), ("twostep", "--two-step")):
-        peer = lambda: peers.gretl(selected, f"heckit y X ; s X z {flag}", "0" if flag else "$lnl")
-        yield compared(
-            f"Heckman, {method}",
-            lambda: lr.heckman(formula, selected, selection=f"s{terms} + z", method=method),
-            {"gretl": yardstick(peer) if flag else peer},
-        )
+    yield compared(
+        "Heckman, two steps",
+        lambda: lr.heckman(formula, selected, selection=f"s{terms} + z", method="twostep"),
+        {"gretl": yardstick(lambda: peers.gretl(selected, "heckit y X ; s X z --two-step", "0"))},
+    )
     brackets = data.assign(low=np.floor(latent), high=np.floor(latent) + 1)
     yield compared(
         "interval",
         lambda: lr.intreg(f"low + high{terms}", brackets),
         {"gretl": lambda: peers.gretl(brackets, "intreg low high X")},
     )
-    few, few_brackets = selected[:1_000], brackets[:1_000]
-    yield compared(
-        "Heckman, ml, 1,000 rows",
-        lambda: lr.heckman(formula, few, selection=f"s{terms} + z"),
-        {"gretl": lambda: peers.gretl(few, "heckit y X ; s X z")},
-    )
+    few_brackets = brackets[:1_000]
     yield compared(
         "interval, 1,000 rows",
         lambda: lr.intreg(f"low + high{terms}", few_brackets),

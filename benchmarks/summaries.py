@@ -1,4 +1,4 @@
-"""The time of fit.describe beside that of one fit, and of a sort: python benchmarks/summaries.py"""
+"""The time of fit.describe beside that of one fit, and of a sort"""
 
 import numpy as np
 from harness import Row, simulate, timed, with_errors
@@ -29,9 +29,3 @@ def inequality():
         seconds, _ = timed(lambda: fit.describe(STATISTICS, **options))
         beside = {"one fit": fitting, "argsort": timed(pay.argsort, 0.3)[0]}
         yield Row(f"{rows:,} x {regressors}, 10% top-coded, {how}", seconds, beside)
-
-
-if __name__ == "__main__":
-    for row in inequality():
-        multiples = ", ".join(f"{row.seconds / seconds:.1f} times {name}" for name, seconds in row.beside.items())
-        print(f"{row.case}: {row.seconds:.2f} s, {multiples}", flush=True)
