@@ -255,3 +255,5 @@ def test_predict_writes_several_quantiles_and_can_pass_over_an_unseen_level(run)
     assert run(*arguments)[0] != 0 and run(*arguments, "--unseen", "nan")[0] == 0
     written = pd.read_csv("out.csv")["prediction_0.9"]
     assert np.isnan(written[0]) and list(written[1:]) == pytest.approx(list(fit.predict(kind="quantile", q=0.9)[1:]))
+    assert run("predict", "m.json", "new.csv", "--interval", "--unseen", "nan", "--output", "ends.csv")[0] == 0
+    assert list(pd.read_csv("ends.csv")["prediction_conf_low"].isna()) == list(DATA.index == 0)

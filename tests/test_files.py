@@ -236,7 +236,7 @@ def test_not_detected_needs_a_limit():
     ("model", "formula", "options"),
     [
         (lr.truncreg, "conc ~ x", {"left": 0}),
-        (lr.heckman, "conc ~ x", {"selection": "~ x"}),
+        (lr.heckman, "conc ~ x", {"selection": "~ x", "method": "twostep"}),
         (lr.hurdle, "conc ~ x", {"left": 0}),
         (lr.tobit, "x ~ conc", {"left": 0}),
         (lr.tobit, "I(-conc) ~ x", {}),

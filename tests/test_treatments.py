@@ -98,6 +98,7 @@ def test_switching_names_each_equation():
     fit = fit_choice("switching", DATA)
     assert fit.params["outcome 1.x"] == estimate_of(fit, "x", "outcome 1").estimate
     assert fit.tests["Overall"].df == 6
+    assert fit.wald_test("x").statistic == pytest.approx(fit.wald_test("outcome 0.x = outcome 1.x = 0").statistic)
     assert fit.wald_test("outcome 1.x = outcome 0.x").p_value < 1e-6
     assert fit.distribution().mean() == pytest.approx(fit.predict().to_numpy())
     assert "on the treated" in str(fit) and f"{DATA.d.sum()} treated" in str(fit)

@@ -225,11 +225,9 @@ def predict(
     if isinstance(saved, GroupedFit) and (interval or new_value):
         raise DataError("--interval and --new-value need one fit, but this file holds a fit for each group.")
     check_choice("unseen", unseen, ("error", "nan"))
-    if unseen != "error" and (interval or new_value):
-        raise DataError("--unseen applies to plain predictions, and not to --interval or --new-value.")
     with opened(file, flags) as data:
         if interval or new_value:
-            new = saved.predict_interval(data, kind, level=level, new_value=new_value, **flags)
+            new = saved.predict_interval(data, kind, level=level, new_value=new_value, unseen=unseen, **flags)
             new.columns = [name, *(f"{name}_{column}" for column in new.columns[1:])]
         else:
             # A group's fit never stops at a level that it has not seen.

@@ -219,7 +219,9 @@ def wald_test(fitted: Fitted, hypothesis: str | Sequence[str]) -> TestResult:
     design, mask = fitted.model.encoder.designs[MEAN], np.zeros(len(fitted.estimate.theta), dtype=bool)
     for factors, start, width, _ in design.products:  # the name of a factor or spline stands for all its columns
         name = ":".join(name for name, _ in factors)
-        mask[start : start + width] = "".join(name.split()) == "".join(text.split())
+        for equation in fitted.model.outcome_equations:
+            first = fitted.model.layout[equation].start + start
+            mask[first : first + width] = "".join(name.split()) == "".join(text.split())
     if (mask & fitted.estimate.unbounded).any():
         raise DataError(
             f"{text} has an unbounded coefficient, so Wald's test does not apply. Fit the model without it, and use "
