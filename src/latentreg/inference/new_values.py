@@ -37,6 +37,7 @@ KINDS = ("latent", "observed")
 COLUMNS = ("median", "pred_low", "pred_high")
 MOST_DF = 1e6  # with more, t is normal to six digits
 FURTHEST_SCORE = 8.0  # a normal score beyond this has a tail that rounds to 0 beside 1
+NOISE = 1e-12  # a reach with this share of the median's variance has none: that is the error of numerical slopes
 
 LawOf = Callable[[Predictors], Distribution]
 
@@ -139,7 +140,7 @@ class NewValues:
         of_centre, of_reach = variance(centre), variance(reach)
         shared = (variance(quantile) - of_centre - of_reach) / 2
         # Under censoring, the median errs together with the reach. This is its move for a doubling of the reach.
-        drag = np.where(of_reach > 0, shared / of_reach, 0.0) * reach.value
+        drag = np.where(of_reach > NOISE * of_centre, shared / of_reach, 0.0) * reach.value
         rest = np.maximum(of_centre - drag * shared / reach.value, 0)
         spread = np.sqrt((reach.value / special.ndtri(self.tail)) ** 2 + rest)
         df = np.clip(reach.value**2 / (2 * of_reach), 1, MOST_DF)  # Var(log chi) = 1 / (2 df)
