@@ -11,8 +11,7 @@ from latentreg.arrays import Array
 from latentreg.errors import warn
 from latentreg.fit import Fit
 from latentreg.grouped.frames import Groups
-from latentreg.grouped.imputing import completions
-from latentreg.inference.imputation import check_imputable
+from latentreg.grouped.imputing import completions, imputable
 from latentreg.inference.matching import means_by_group
 from latentreg.inference.top_codes import TopCode
 from latentreg.tables.gathering import in_memory
@@ -21,10 +20,11 @@ from latentreg.tables.table import Table
 
 
 def describe(groups: Groups, data: Any, mean_above: Any, upper: Any, options: Mapping[str, Any]) -> pd.DataFrame:
-    template, labels = groups.template, [*groups.by, *names_of(options["by"])]
-    check_imputable(template.model, "draw")
+    labels = [*groups.by, *names_of(options["by"])]
+    source = groups.template.source(data, mean_above, upper, *labels)
+    groups = imputable(groups, source, "draw")
+    template = groups.template
     if mean_above is not None:
-        source = template.source(data, mean_above, upper, *labels)
         source, top = TopCode.given(template.model, source, mean_above, upper)
         wanted = [*template.model.encoder.columns, *top.columns, *labels]
         table = in_memory(source, (name for name in wanted if name in source.names))

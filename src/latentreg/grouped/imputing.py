@@ -1,7 +1,7 @@
 """Imputation of each row from its own group's fit."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -15,6 +15,7 @@ from latentreg.grouped.frames import Groups
 from latentreg.grouped.rows import ByGroup
 from latentreg.inference import imputation
 from latentreg.inference.draws import Uniforms
+from latentreg.inference.fitted import Fitted
 from latentreg.inference.prediction import on_each_partition
 from latentreg.inference.top_codes import TopCode
 from latentreg.tables.groups import Key, split
@@ -67,6 +68,29 @@ def _with_own_closeness(groups: Groups, shared: imputation.Imputation) -> PerRow
     return ByGroup(groups.by, own, {"value": np.nan, "status": np.int8(0)}, shared)
 
 
+def imputable(groups: Groups, source: Source, method: str) -> Groups:
+    """Refuse a model that hides no values. Only the outcome's cells may show that it does, by labels or marks."""
+    model = groups.template.model
+    if not (rule := model.encoder.rule).hides_values:
+        source.require(rule.columns)
+        model = replace(model, encoder=replace(model.encoder, rule=rule.learn(source)))
+    imputation.check_imputable(model, method)
+    return replace(groups, template=replace(groups.template, model=model))
+
+
+def _with_rows(groups: Groups, source: Source) -> Mapping[Key, Fitted]:
+    """The fits, each with the rows from which it learns any random effects."""
+    if groups.template.model.random is None or all(fit.own_source is not None for fit in groups.fits.values()):
+        return groups.fits
+    if not isinstance(source, Table):
+        raise DataError("Imputing by group with random effects needs the rows in memory. Pass them as data=.")
+    return {
+        key: imputation.with_rows_of_groups(groups.fits[key], source.take(rows))
+        for key, rows in split(source.take(slice(0, len(source))), groups.by).items()
+        if key in groups.fits
+    }
+
+
 def completions(
     groups: Groups, source: Source, top: TopCode, method: str, seeds: Sequence[Seed], redraw: bool = False
 ) -> Iterator[Any]:
@@ -77,9 +101,10 @@ def completions(
     source.require([*imputation.needed_columns(model), *groups.by])
     # Blocks keep memory low, but call each group that has a model of its own once per block.
     cut = len({id(fitted.model) for fitted in groups.fits.values()}) <= 20 and len(groups.fits) <= 2_000
+    fits = _with_rows(groups, source)
     for seed in seeds:
         uniforms = Uniforms.seeded(seed) if method == "draw" else None
-        fills = {key: imputation.fill_from(fitted, uniforms, redraw, top) for key, fitted in groups.fits.items()}
+        fills = {key: imputation.fill_from(fitted, uniforms, redraw, top) for key, fitted in fits.items()}
         shared = imputation.Imputation.of(model, source, _FillByGroup.of(groups.by, fills), method, top)
         yield imputation.completed(model, source, shared, _with_own_closeness(groups, shared), groups.by, cut)
 
@@ -95,8 +120,8 @@ def impute(
     redraw: bool = False,
 ) -> list[Any]:
     """A completed outcome for each seed."""
-    template = groups.template
-    imputation.check_imputable(template.model, method)
-    source, top = TopCode.given(template.model, template.source(data, mean_above, upper, *groups.by), mean_above, upper)
-    finish = partial(imputation.finish_imputation, template.model.encoder.rule.name, flag)
+    source = groups.template.source(data, mean_above, upper, *groups.by)
+    groups = imputable(groups, source, method)
+    source, top = TopCode.given(groups.template.model, source, mean_above, upper)
+    finish = partial(imputation.finish_imputation, groups.template.model.encoder.rule.name, flag)
     return [on_each_partition(frame, finish) for frame in completions(groups, source, top, method, seeds, redraw)]

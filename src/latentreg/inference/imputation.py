@@ -166,6 +166,14 @@ def _drawn_or_mean(law: Distribution, shares: Array | None) -> Array:
     return mean
 
 
+def with_rows_of_groups(fitted: Fitted, source: Source) -> Fitted:
+    """A loaded mixed model has no rows of its own, so it learns each group's effects from those that it completes."""
+    if fitted.model.random is None or fitted.own_source is not None:
+        return fitted
+    source.require(fitted.model.encoder.columns)
+    return replace(fitted, own_source=source)
+
+
 def fill_from(fitted: Fitted, uniforms: Uniforms | None, redraw: bool, top: TopCode = MODEL_ALONE) -> FromFit:
     """With `redraw`, the parameters are drawn from their sampling distribution first."""
     model, result = fitted.model, fitted.estimate
@@ -235,6 +243,7 @@ def impute(
     check_imputable(model, method)
     source, top = TopCode.given(model, fitted.source(data, mean_above, upper), mean_above, upper)
     source.require(needed_columns(model))
+    fitted = with_rows_of_groups(fitted, source)
     for seed in seeds:
         uniforms = Uniforms.seeded(seed) if method == "draw" else None
         function = Imputation.of(model, source, fill_from(fitted, uniforms, redraw, top), method, top)

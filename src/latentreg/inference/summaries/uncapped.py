@@ -85,6 +85,7 @@ def describe(
     critical_value(level)
     check_seed(seed)
     source, top = TopCode.given(fitted.model, fitted.source(data, mean_above, upper, *by), mean_above, upper)
+    fitted = imputation.with_rows_of_groups(fitted, source)
     rows = DescribedRows.of(fitted, source, top, by, data is None)
     cells, means = rows.cells
     top.note_coverage(means[cells[cells >= 0]])

@@ -1,0 +1,41 @@
+"""Features that meet: each must work beside the others as it does alone."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from support import fit_named, world
+
+import latentreg as lr
+
+DATA = world(360).assign(half=np.arange(360) % 2, site=lambda data: data.firm % 12)
+LABELS = ["under 10", "10-20", "20-30", "30 or more"]
+DATA["bracket"] = pd.cut(DATA.latent, [-np.inf, 0, 1, 2, np.inf], labels=LABELS).astype(str).where(DATA.works)
+DATA["marked"] = DATA.wage.round(3).astype(str).mask(DATA.wage < 0, "<0").where(DATA.works)
+DATA["shared"] = np.maximum(DATA.latent + np.sin(DATA.site), 0)
+FIRST = DATA[DATA.half == 0]
+
+
+def test_new_values_after_two_steps_lie_about_two_sigmas_from_the_median():
+    fit = fit_named("twostep", DATA)
+    ends = fit.predict_interval(new_value=True)
+    for reach in (ends.pred_high - ends["median"], ends["median"] - ends.pred_low):
+        assert reach.between(1.96 * fit.sigma, 2.2 * fit.sigma).all()
+
+
+@pytest.mark.parametrize("outcome", ["bracket", "marked"])
+def test_groups_impute_a_selected_outcome_that_is_written_as_text(outcome):
+    formula, selection = f"{outcome} ~ x", "works ~ x + z"
+    groups = lr.by_group(lr.heckman, formula, DATA, by="half", selection=selection)
+    alone = lr.heckman(formula, FIRST, selection=selection)
+    np.testing.assert_allclose(groups.impute(method="mean")[FIRST.index], alone.impute(method="mean"), 1e-6)
+    assert groups.describe("mean").estimate[0] == pytest.approx(alone.describe("mean").estimate[0])
+
+
+@pytest.mark.parametrize("by", [None, "half"])
+def test_a_loaded_mixed_model_imputes_as_the_live_one_does(by, tmp_path):
+    formula = "shared ~ x + (1 | site)"
+    fit = lr.by_group(lr.tobit, formula, DATA, by=by, left=0) if by else lr.tobit(formula, DATA, left=0)
+    fit.save(tmp_path / "fit.json")
+    loaded = lr.load(tmp_path / "fit.json")
+    np.testing.assert_allclose(loaded.impute(1, data=DATA), fit.impute(1), 1e-6)
+    pd.testing.assert_frame_equal(loaded.describe("mean", seed=1, data=DATA), fit.describe("mean", seed=1, data=DATA))
