@@ -28,6 +28,22 @@ def evaluated(monkeypatch):
     return counts
 
 
+def start_from_least_squares(monkeypatch):
+    monkeypatch.setattr("latentreg.fitting.location.censoring_correction", lambda first_pass, free_columns: 0.0)
+
+
+@pytest.mark.parametrize(
+    "options", [{"right": 2}, {"left": 0}, {"left": -0.3, "right": 2}, {"right": 1.5, "dist": "logistic"}]
+)
+def test_a_start_that_allows_for_censoring_saves_a_step(options, evaluated, monkeypatch):
+    data = base(2000)
+    corrected, steps = lr.tobit("latent ~ x", data, **options), len(evaluated)
+    evaluated.clear()
+    start_from_least_squares(monkeypatch)
+    assert_same_fit(corrected, lr.tobit("latent ~ x", data, **options))
+    assert steps < len(evaluated)
+
+
 def test_a_plain_tobit_iterates_over_its_censored_rows_alone(evaluated, monkeypatch):
     data = base(5000)
     fast = lr.tobit("latent ~ x", data, right=2.3)
@@ -43,6 +59,7 @@ def test_a_plain_tobit_iterates_over_its_censored_rows_alone(evaluated, monkeypa
     [(lr.tobit, {"left": 0.5}), (lr.tobit, {"left": 0, "dist": "logistic"}), (lr.truncreg, {"left": -1})],
 )
 def test_a_large_fit_starts_from_a_subsample(model, options, evaluated, monkeypatch):
+    start_from_least_squares(monkeypatch)  # with a normal regressor, the corrected start is as good as a subsample's
     data = base(400_000)
     piloted = model("latent ~ x", data, **options)
     with_pilot = sum(evaluated)

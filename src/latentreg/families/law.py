@@ -101,6 +101,10 @@ class Law(ABC):
         log_tail = self.log_tail(z)
         return log_tail, np.exp(self.log_density(z) - log_tail)
 
+    def hazard_growth(self, z: PerRow, hazard: PerRow) -> PerRow:
+        """The derivative of the hazard's logarithm, h + f'/f."""
+        return hazard + self.density_slopes(z)[0]
+
     def inverse_log_tail(self, log_p: PerRow) -> PerRow:
         """The z at which log S(z) = log_p."""
         return _bisect(self.log_tail, log_p)

@@ -41,7 +41,7 @@ class Normal(ClosedFormLaw):
             return log_tail, _ROOT_TWO_OVER_PI / special.erfcx(z * _ROOT_HALF)
         hazard = np.exp(self.log_density(z) - log_tail)
         far = z > 8
-        if far.any():  # the two logs are large and nearly equal there
+        if np.count_nonzero(far):  # the two logs are large and nearly equal there
             hazard[far] = inverse_mills(z[far])
         return log_tail, hazard
 
@@ -75,14 +75,18 @@ class Logistic(ClosedFormLaw):
     def density(self, z: PerRow) -> tuple[PerRow, PerRow, PerRow]:
         inward = -np.abs(z)
         odds = np.exp(inward)
-        inner = 1 / (1 + odds)  # the chance on the side of z that holds 0
-        return inward + 2 * np.log(inner), np.copysign(2 * inner - 1, -z), -2 * odds * inner * inner
+        inner = 1.0 / (1.0 + odds)  # the chance on the side of z that holds 0
+        squared = inner * inner
+        return inward + np.log(squared), np.copysign(inner + inner - 1.0, -z), -2.0 * odds * squared
 
     def log_tail(self, z: PerRow) -> PerRow:
         return special.log_expit(-z)
 
     def tail(self, z: PerRow) -> tuple[PerRow, PerRow]:
         return self.log_tail(z), special.expit(z)
+
+    def hazard_growth(self, z: PerRow, hazard: PerRow) -> PerRow:
+        return 1.0 - hazard
 
     def inverse_log_tail(self, log_p: PerRow) -> PerRow:
         return np.log(-np.expm1(log_p)) - log_p
@@ -119,9 +123,12 @@ class StudentT(ClosedFormLaw):
     def has_moment(self, order: int) -> bool:
         return self.df > order
 
+    @cached_property
+    def _log_peak(self) -> float:
+        return float(np.log(special.poch(self.df / 2, 0.5)) - 0.5 * np.log(self.df * math.pi))
+
     def log_density(self, z: PerRow) -> PerRow:
-        constant = np.log(special.poch(self.df / 2, 0.5)) - 0.5 * np.log(self.df * math.pi)
-        return constant - (self.df + 1) / 2 * np.log1p(z * z / self.df)
+        return self._log_peak - (self.df + 1) / 2 * np.log1p(z * z / self.df)
 
     def density_slopes(self, z: PerRow) -> tuple[PerRow, PerRow]:
         spread = self.df + z * z
@@ -132,8 +139,9 @@ class StudentT(ClosedFormLaw):
         z = np.asarray(z)
         smaller = special.stdtr(self.df, -np.abs(z))
         result = np.asarray(np.where(z > 0, np.log(smaller), np.log1p(-smaller)))
-        underflow = (smaller < _UNDERFLOW) & (z > 0) & (z < np.inf)
-        if underflow.any():  # S / f, by the hypergeometric form of the incomplete beta function
+        if np.count_nonzero(tiny := smaller < _UNDERFLOW):
+            # S / f, by the hypergeometric form of the incomplete beta function
+            underflow = tiny & (z > 0) & (z < np.inf)
             far = z[underflow]
             ratio = special.hyp2f1(0.5, 1.0, self.df / 2 + 1, -self.df / far**2) * (far / self.df + 1 / far)
             result[underflow] = self.log_density(far) + np.log(ratio)

@@ -36,7 +36,7 @@ def better_conditioned(model: Model, first_pass: FirstPass) -> Model | None:
 
 
 def _dense_columns(design: Design) -> Array:
-    return np.array([at for p in design.products if not p.as_codes for at in range(p.start, p.start + p.width)], int)
+    return np.array([at for p in design.products if not p.as_codes for at in p.columns], int)
 
 
 def _has_suspects(design: Design, gram: DenseOrSparse) -> bool:

@@ -1,5 +1,6 @@
 """What censored, interval and truncated regression share: one likelihood, its search, and why that can fail."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -9,6 +10,7 @@ import numpy as np
 from latentreg.arrays import TINY, Array
 from latentreg.errors import EstimationError
 from latentreg.families.family import Family
+from latentreg.fitting.censored_start import censoring_correction
 from latentreg.fitting.maxima.peaks import Branch
 from latentreg.fitting.maxima.rivals import Rivals
 from latentreg.fitting.model import Model
@@ -76,7 +78,7 @@ class Location(Model):
         bracketed = recorded.is_bracketed
         if recorded.is_truncated:  # a limit of truncation can close an open end
             bracketed = bracketed | (recorded.side != 0)
-        if not np.ndim(bracketed):
+        if not isinstance(bracketed, np.ndarray):
             return [Part(likelihood_of(self.family), rows)]
         kinds = ((False, ~bracketed), (True, bracketed))
         return [Part(likelihood_of(self.family, kind), rows.where(mask)) for kind, mask in kinds if mask.any()]
@@ -117,11 +119,11 @@ class Location(Model):
 
     def solve(self, first_pass: FirstPass, free: Array, start: Array | None = None) -> Solution:
         self.check_estimable(first_pass, free, first_fit=start is None)
-        theta = self.least_squares_start(first_pass, free) if start is None else start
-        if DF in self.scalars and theta[self.layout[DF]] == np.inf:
+        if start is not None and DF in self.scalars and start[self.layout[DF]] == np.inf:
             free = free & ~self.layout.mask(DF)
         if not self.has_fast_route:
             return self.climb(RowObjective(self.layout, first_pass.parts), first_pass, free, start)
+        theta = self._first_guess(first_pass, free) if start is None else start
         found = self._solve_fast(first_pass, free, theta)
         if found is not None:
             return Solution(found.theta, found.value, found.information, free)
@@ -140,9 +142,18 @@ class Location(Model):
             theta[self.layout[MEAN].start] -= mean
         return theta
 
+    def _first_guess(self, first_pass: FirstPass, free: Array) -> Array:
+        """Least squares, which is corrected for censoring at fixed limits where there is only one maximum to find."""
+        theta, rule = self.least_squares_start(first_pass, free), self.encoder.rule
+        has_fixed_limits = isinstance(rule, Censoring) and not (rule.limits.columns or any(rule.flags) or rule.marked)
+        is_plain = self.scalars == (SCALE,) and self.family.is_symmetric and not (self._truncated or self.ridge)
+        if has_fixed_limits and is_plain and not self._has_heavy_tails and self.encoder.designs[MEAN].has_intercept:
+            return theta + censoring_correction(first_pass, free[self.layout[MEAN]])
+        return theta
+
     def climb(self, objective: RowObjective, first_pass: FirstPass, free: Array, start: Array | None) -> Solution:
         """Maximise, and explain a failure in the model's own terms. A replicate keeps to the maximum at its `start`."""
-        theta = self.least_squares_start(first_pass, free) if start is None else start
+        theta = self._first_guess(first_pass, free) if start is None else start
         if self.ridge:
             objective = Penalised(self.layout, objective.parts, strengths=self._penalties)
         best = self._ascend(objective, first_pass, free, theta)
@@ -171,11 +182,10 @@ class Location(Model):
     def _ascend(self, objective: RowObjective, first_pass: FirstPass, free: Array, start: Array) -> Maximum | NoMaximum:
         """One climb. If df runs to infinity, it ends at the normal fit."""
         spread = self.log_spread(first_pass)
-        search = replace(
-            self.search(free, first_pass.size), escaped=partial(self.escaped, spread), watched=self._watched(first_pass)
-        )
+        search = self.search(free, first_pass.size)
+        search.escaped, search.watched = partial(self.escaped, spread), self._watched(first_pass)
         if self.encoder.designs[MEAN].has_intercept and self.has_sigma and not self.ridge:
-            search = replace(search, sharpen=partial(sharpened, first_pass.products[MEAN], self.encoder.outcome_origin))
+            search.sharpen = partial(sharpened, first_pass.products[MEAN], self.encoder.outcome_origin)
         end = search.attempt(objective, start, pilot_of(objective, first_pass.rows))
         if isinstance(end, NoMaximum):
             if not self.df_escaped(end.theta):
@@ -189,8 +199,9 @@ class Location(Model):
 
     def search(self, free: Array, size: float) -> Search:
         search = super().search(free, size)
-        watched = self.layout.mask(SCALE)[:, None].astype(float) if SCALE in self.scalars else None
-        return replace(search, escaped=self.df_escaped, watched=watched)
+        search.escaped = self.df_escaped
+        search.watched = self.layout.mask(SCALE)[:, None].astype(float) if SCALE in self.scalars else None
+        return search
 
     def branches(self, objective: Objective, top: Maximum, search: Search, floor: float, rows: int) -> list[Branch]:
         """For profile intervals: the normal fit, to which an estimated df can run."""
@@ -230,7 +241,7 @@ class Location(Model):
         return self._can_become_normal and bool(np.log(LARGEST_DF) < theta[self.layout[DF].start] < np.inf)
 
     def escaped(self, log_spread: float, theta: Array) -> bool:
-        least = max(log_spread - ROUNDING, np.log(RESOLUTION * abs(self.encoder.outcome_origin) + TINY))
+        least = max(log_spread - ROUNDING, math.log(RESOLUTION * abs(self.encoder.outcome_origin) + TINY))
         return self.df_escaped(theta) or not least < theta[self.layout[SCALE].start] < log_spread + self._widest
 
     def explain(self, failure: NoMaximum, start: Array, first_pass: FirstPass) -> EstimationError:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from itertools import product
@@ -35,6 +34,10 @@ class Product(NamedTuple):
     start: int
     width: int
     as_codes: bool
+
+    @property
+    def columns(self) -> range:
+        return range(self.start, self.start + self.width)
 
 
 class Basis(NamedTuple):
@@ -94,17 +97,24 @@ class Design:
 
     @cached_property
     def variables(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(name for e in self.expressions.values() for name in e.variables))
+        return tuple(dict.fromkeys(name for e in self.expressions.values() for name in e.columns.values()))
 
     @cached_property
     def required(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(name for e in self.expressions.values() for name in e.required))
 
     @cached_property
+    def _plain(self) -> set[str]:
+        """The factors that are a column of numbers as it stands."""
+        return {name for name, e in self.expressions.items() if e.is_name and not e.dates} - self.categories.keys()
+
+    @cached_property
     def products(self) -> list[Product]:
         products, start = [], 0
         for factors in _full_rank_products(self.terms, frozenset(self.categories)):
-            width = math.prod(self._width(name, reduced) for name, reduced in factors)
+            width = 1
+            for name, reduced in factors:
+                width *= self._width(name, reduced)
             as_codes = width > MOST_DENSE_DUMMIES and all(
                 self.categories[name].is_dummies if name in self.categories else name not in self.fields
                 for name, _ in factors
@@ -135,11 +145,14 @@ class Design:
                 return self.categories[name].names(reduced)
             return [f"{name}[{field}]" for field in self.fields[name]] if name in self.fields else [name]
 
-        return [
-            ":".join(parts) or "Intercept"
-            for factors, *_ in self.products
-            for parts in _first_varying_fastest([of_factor(*factor) for factor in factors])
-        ]
+        names = []
+        for factors, _, _, _ in self.products:
+            if len(factors) == 1:
+                names += of_factor(*factors[0])
+            else:
+                crossed = _first_varying_fastest([of_factor(*factor) for factor in factors])
+                names += [":".join(parts) or "Intercept" for parts in crossed]
+        return names
 
     def with_offset(self, expression: Expression) -> "Design":
         return replace(self, expressions=self.expressions | {expression.text: expression}, offset=expression.text)
@@ -155,21 +168,24 @@ class Design:
         origin = np.zeros(self.width)
         origin[slice(None) if sample.positions is None else sample.positions] = middling(sample.dense)
         origin[0] = 0
-        shifted = copy(self)  # unlike `replace`, this keeps what is cached
-        object.__setattr__(shifted, "origin", origin)
+        shifted = object.__new__(Design)  # unlike `replace`, this keeps what is cached
+        vars(shifted).update(vars(self), origin=origin)
         return shifted
 
     def values(self, table: Table, factors: Iterable[str] | None = None, extend: bool = False) -> Values:
         """Evaluate factors on rows that have no missing value. With `extend`, splines go on beyond their range."""
         names = self.expressions if factors is None else factors
-        return {name: self.checked(name, self.evaluate(name, table, extend), table) for name in names}
+        sound = self._plain & table.finite  # the search for missing values has checked these
+        return {
+            name: table[name] if name in sound else self.checked(name, self.evaluate(name, table, extend), table)
+            for name in names
+        }
 
     def evaluate(self, name: str, table: Table, extend: bool = False) -> Value:
-        expression = self.expressions[name]
-        if expression.is_name and name not in self.categories and not expression.dates:
+        if name in self._plain:
             refuse_stray_text(table, name, elsewhere_too=False)
             return numbers(table, name)
-        return expression.evaluate(table, extend)
+        return self.expressions[name].evaluate(table, extend)
 
     def continuous(self, table: Table, variable: str) -> Array | None:
         """A variable on the scale of its slope, which for dates is days. None for labels."""
@@ -219,13 +235,17 @@ class Design:
         mixed = {name for name in self.categories if np.ndim(values.get(name, 0)) == 2}
         coded = [p for p in products if p.as_codes and mixed.isdisjoint(name for name, _ in p.factors)]
         dense = [p for p in products if p not in coded] if coded else products
-        positions = [at for p in dense for at in range(p.start, p.start + p.width)]
+        is_whole = dense is self.products
+        positions = list(range(self.width)) if is_whole else [at for p in dense for at in p.columns]
         # A basis mixes columns, so those that are not involved are needed too, as zeros.
         blank = [] if self.basis is None else sorted(set(self.basis.columns.tolist()) - set(positions))
         storage = np.empty((len(positions) + len(blank) + 1, rows))
         shifts = [0.0] * len(positions) if origin is None else origin[positions].tolist()
         for target, column, shift in zip(storage, self._dense_columns(dense, values), shifts, strict=False):
-            np.subtract(column, shift, out=target, dtype=float)
+            if shift:
+                np.subtract(column, shift, out=target, dtype=float)
+            else:
+                target[...] = column
         if self.basis is not None:
             storage[len(positions) :], positions = 0, positions + blank
             mixed_rows = [positions.index(column) for column in self.basis.columns.tolist()]
@@ -242,7 +262,7 @@ class Design:
                 return self.categories[name].columns(values[name], reduced)
             return list(values[name].values()) if name in self.fields else [values[name]]
 
-        for factors, *_ in products:
+        for factors, _, _, _ in products:
             if len(factors) == 1:
                 yield from of_factor(*factors[0])
             else:
@@ -324,7 +344,8 @@ class Design:
 
 def middling(columns: Array) -> Any:
     """Halfway between the terciles of each column's first values, which no outlier can move."""
-    ordered = np.sort(columns[..., :48])
+    ordered = columns[..., :48].copy()
+    ordered.sort()
     third = ordered.shape[-1] // 3
     return (ordered[..., third] + ordered[..., -1 - third]) / 2
 
@@ -334,5 +355,17 @@ def _first_varying_fastest(choices: Sequence[Sequence[Any]]) -> Iterator[tuple[A
 
 
 def design_of(terms: Sequence[Term], available: Collection[str]) -> Design:
+    if all(factor.is_name and factor.text in available for term in terms for factor in term):
+        return _design_of_columns(tuple(terms))
+    return _bound(terms, available)
+
+
+@lru_cache(maxsize=32)
+def _design_of_columns(terms: tuple[Term, ...]) -> Design:
+    """Bare columns depend on nothing but the formula, so repeated fits share the design and what it has worked out."""
+    return _bound(terms, {factor.text for term in terms for factor in term})
+
+
+def _bound(terms: Sequence[Term], available: Collection[str]) -> Design:
     expressions = {factor.text: Expression.bind(factor, available) for term in terms for factor in term}
     return Design(tuple(tuple(factor.text for factor in term) for term in terms), expressions)

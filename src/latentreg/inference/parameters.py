@@ -57,7 +57,7 @@ class Parameters:
         positions: list[int] = []
         for name in model.reported_equations:
             design, place = model.encoder.designs[name], layout[name]
-            shown = np.flatnonzero(~estimate.omitted[place]).tolist()
+            shown = [at for at, is_omitted in enumerate(estimate.omitted[place].tolist()) if not is_omitted]
             self.equations += [model.label(name)] * len(shown)
             self.terms += [design.names[at] for at in shown]
             positions += [place.start + at for at in shown]
@@ -183,7 +183,9 @@ class Parameters:
         return (self.terms if len(self._model.outcome_equations) == 1 else self.labels)[self.outcome]
 
     def series(self, values: Array, name: str) -> pd.Series:
-        return pd.Series(values[self.outcome], _term_index(tuple(self.outcome_terms)).view(), name=name, copy=True)
+        return pd.Series(
+            values[self.outcome].copy(), _term_index(tuple(self.outcome_terms)).view(), name=name, copy=False
+        )
 
     @cached_property
     def labels(self) -> list[str]:

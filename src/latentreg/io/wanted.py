@@ -2,10 +2,11 @@
 
 import re
 from collections import ChainMap, Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Flag, auto
+from functools import cached_property
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -66,6 +67,8 @@ class Wanted(Collection[str]):
 
     @classmethod
     def of(cls, names: Collection[str]) -> "Wanted":
+        if isinstance(names, Deferred):
+            names = names.names
         return names if isinstance(names, Wanted) else cls(dict.fromkeys(names, Role.NUMBER), EVERY_COLUMN in names)
 
     def __iter__(self) -> Iterator[str]:
@@ -99,6 +102,26 @@ class Wanted(Collection[str]):
         with suppress(re.error):  # which the model reports
             return self.pattern is not None and re.fullmatch(self.pattern, column) is not None
         return False
+
+
+class Deferred(Collection[str]):
+    """Wanted names that are worked out only if a reader asks. Most tables in memory need not."""
+
+    def __init__(self, find: Callable[[], Collection[str]]) -> None:
+        self._find = find
+
+    @cached_property
+    def names(self) -> Collection[str]:
+        return self._find()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.names)
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.names
 
 
 def _roles_in(code: str) -> Iterator[tuple[str, Role]]:

@@ -56,30 +56,32 @@ def log_tail(law: Law, z: PerRow, hessian: bool) -> tuple[PerRow, PerRow, PerRow
     """log S(z) with its derivatives, -h and -h (h + f'/f), where h is the hazard."""
     value, hazard = law.tail(z)
     slope = -hazard
-    return value, slope, slope * (hazard + law.density_slopes(z)[0]) if hessian else None
+    return value, slope, slope * law.hazard_growth(z, hazard) if hessian else None
 
 
-def exact_or_beyond(law: Law, point: Array, side: Array, mu: PerRow, log_sigma: PerRow, hessian: bool) -> Derivatives:
+def exact_or_beyond(law: Law, recorded: Outcome, mu: PerRow, log_sigma: PerRow, hessian: bool) -> Derivatives:
     """As `exact` where side is 0. Elsewhere the log chance of lying above (1) or below (-1) the point."""
     rate = np.exp(-log_sigma)
-    z = (point - mu) * rate
+    z = (recorded.point - mu) * rate
     value, slope, curvature = law.density(z)
     value = value - log_sigma
-    (censored,) = (side != 0).nonzero()
-    sign = side[censored]
+    censored, signs, is_exact = recorded.open_ends
     if hessian:
         curvature = curvature + np.zeros(z.shape)
     # The lower tail of Z is the upper tail of -Z. A symmetric law serves both sides in one call.
-    tails = [(law, censored)] if law.mirror is law else [(law, censored[sign > 0]), (law.mirror, censored[sign < 0])]
-    for tail_law, rows in tails:
+    tails: list[tuple[Law, Array, PerRow]] = [(law, censored, signs)]
+    if law.mirror is not law:
+        tails = [(law, censored[signs > 0], 1.0), (law.mirror, censored[signs < 0], -1.0)]
+    for tail_law, rows, sign in tails:
         if not len(rows):
             continue
-        value[..., rows], tail_slope, tail_curvature = log_tail(tail_law, side[rows] * z[..., rows], hessian)
-        slope[..., rows] = side[rows] * tail_slope
+        at = rows if z.ndim == 1 else (..., rows)  # several starts may be stacked; without them, indexing is quicker
+        value[at], tail_slope, tail_curvature = log_tail(tail_law, sign * z[at], hessian)
+        slope[at] = sign * tail_slope
         if hessian:
-            curvature[..., rows] = tail_curvature
+            curvature[at] = tail_curvature
     terms = _of_standardised(value, slope, curvature if hessian else None, z, rate)
-    terms.first[SCALE] -= side == 0
+    terms.first[SCALE] -= is_exact
     return terms
 
 
@@ -159,7 +161,7 @@ class LocationScale:
         if self.bracketed:
             terms = bracket(law, *recorded.ends, *at)
         elif isinstance(recorded.side, np.ndarray):
-            terms = exact_or_beyond(law, recorded.point, recorded.side, *at)
+            terms = exact_or_beyond(law, recorded, *at)
         else:
             terms = exact(law, recorded.point, *at)
         if recorded.is_truncated:

@@ -2,11 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from latentreg.arrays import Array, PerRow
+
+
+class OpenEnds(NamedTuple):
+    """Which rows are censored."""
+
+    rows: Array
+    signs: Array  # their sides, as floats
+    is_closed: Array  # a mask of the other rows
 
 
 @dataclass(slots=True)
@@ -21,6 +29,15 @@ class Outcome:
     ceiling: PerRow | None = None
     passed: PerRow = 1.0  # -1 where the row was not selected, or stopped at a hurdle
     regressors: dict[str, Array] = field(default_factory=dict)  # endogenous ones, by the equation that explains them
+    _open_ends: OpenEnds | None = field(default=None, init=False, repr=False, compare=False)
+
+    @property
+    def open_ends(self) -> OpenEnds:
+        """For a `side` in each row. They are found once, and serve every step of a search."""
+        if self._open_ends is None:
+            (rows,) = (self.side != 0).nonzero()
+            self._open_ends = OpenEnds(rows, self.side[rows].astype(float), self.side == 0)
+        return self._open_ends
 
     @property
     def ends(self) -> tuple[Array, Array]:

@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
-
 from latentreg.arrays import Array
 from latentreg.solve.blocks import Blocks, LocalBlocks
 from latentreg.solve.objective import Rows
@@ -21,7 +19,7 @@ class Piece(NamedTuple):
     def without(self, mask: Array | None) -> "Piece":
         if mask is None:
             return self
-        kept = np.flatnonzero(~mask)
+        (kept,) = (~mask).nonzero()
         return Piece(self.table.take(kept), self.rows.take(kept), self.equations)
 
 

@@ -96,6 +96,8 @@ class Encoder:
         return batch
 
     def regressor_values(self, table: Table) -> dict[str, Array]:
+        if not self.regressors:
+            return self.rule.regressor_values(table)
         design = self.designs["outcome"]
         if wide := set(self.regressors.values()) & {*design.categories, *design.fields}:
             raise DataError(f"An endogenous regressor must be one continuous number, which {wide.pop()} is not.")

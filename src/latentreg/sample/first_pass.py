@@ -65,7 +65,7 @@ class Summary:
             return cls(rows.count, observations, unselected=observations, weight=weight)
 
         def total(mask: PerRow, weighted: bool) -> float:
-            if not np.ndim(mask):
+            if not isinstance(mask, np.ndarray):
                 return 0
             return float(weights @ mask) if weighted and weights is not None else int(np.count_nonzero(mask))
 
@@ -145,7 +145,7 @@ class FirstPass:
     def _least_squares(augmented: DenseOrSparse, free: Array) -> LeastSquares:
         moments = as_dense(augmented[-1:])[0]
         coefficients = np.zeros(len(free))
-        if free.any():
+        if np.count_nonzero(free):
             coefficients[free] = Cholesky(submatrix(augmented[:-1, :-1], free)).solve(moments[:-1][free])
         return LeastSquares(coefficients, max(moments[-1] - coefficients @ moments[:-1], 0.0), moments[-1])
 

@@ -10,7 +10,7 @@ import numpy as np
 from latentreg.arrays import Array, PerRow
 from latentreg.errors import DataError
 from latentreg.formula.expression import Expression
-from latentreg.likelihoods.outcome import Outcome
+from latentreg.likelihoods.outcome import Outcome, taken
 from latentreg.sample.limits import LEFT, RIGHT, SIDE_NAMES, Closeness, Limits, reaches
 from latentreg.sample.piles import SMALLEST_PILE
 from latentreg.tables.cells import lacks_number
@@ -121,7 +121,7 @@ class Rule(ABC):
         reached = reaches(y, limit, side, rounded and not self.outcomes[0].is_column, self.closeness)
         if self.closeness.unit:
             reached |= side * (self.before_rounding(table, self.closeness.unit, side) - limit) >= 0
-        return reached & np.isfinite(limit) if np.ndim(limit) else reached
+        return reached & np.isfinite(limit) if isinstance(limit, np.ndarray) else reached
 
     def before_rounding(self, table: Table, unit: float, side: int) -> Array:
         """How far to one side the outcome may have been, before its first column was rounded to this unit."""
@@ -234,15 +234,15 @@ class Censoring(Rule):
                 censored = censored if marks is None else (censored & (marks == 0)) | marked
             else:
                 continue
-            if direction == RIGHT and (both := censored & (side != 0)).any():
+            if direction == RIGHT and np.count_nonzero(both := censored & (side != 0)):
                 raise DataError(f"The outcome is censored on both sides in {table.row(both)}.")
             side += censored.view(np.int8) * np.int8(direction)
             if limit is not None:
-                at_limit = censored & np.isfinite(limit) if np.ndim(limit) else censored
+                at_limit = censored & np.isfinite(limit) if isinstance(limit, np.ndarray) else censored
                 if marks is not None:  # "<0.5" has a limit of its own
                     at_limit = at_limit & (marks != direction)
-                point, rows = point.copy(), np.flatnonzero(at_limit)
-                point[rows] = limit[rows] if np.ndim(limit) else limit
+                point, (rows,) = point.copy(), at_limit.nonzero()
+                point[rows] = taken(limit, rows)
                 missing = None if missing is None else missing & ~at_limit
         if marks is not None and (stranded := lacks_number(marks) & np.isnan(point)).any():
             name, example = ("left", "<0.5") if marks[stranded][0] < 0 else ("right", ">2420")

@@ -35,8 +35,8 @@ def submatrix(matrix: DenseOrSparse, keep: Array) -> DenseOrSparse:
     """The rows and columns where the mask `keep` is true."""
     if np.count_nonzero(keep) == len(keep):
         return matrix
-    kept = np.flatnonzero(keep)
-    return matrix[kept][:, kept]
+    (kept,) = keep.nonzero()
+    return matrix.take(kept, 0).take(kept, 1) if is_dense(matrix) else matrix[kept][:, kept]
 
 
 def _diagonal_block(matrix: DenseOrSparse) -> Array:
@@ -141,7 +141,7 @@ def independent_columns(gram: DenseOrSparse, variation: Array | None = None, tol
         return np.asarray(keep)
     factor, failed = lapack.dpotrf(gram, lower=True)
     keep = factor.diagonal() ** 2 > least
-    if not failed and keep.all():
+    if not failed and np.count_nonzero(keep) == len(keep):
         return np.asarray(keep)
     factor = np.zeros(gram.shape)
     for column in range(len(gram)):

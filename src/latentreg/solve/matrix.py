@@ -14,6 +14,7 @@ from scipy import sparse
 from latentreg.arrays import Array, DenseOrSparse, PerRow
 
 LARGEST_DENSE_PRODUCT = 600**2  # cells; a larger cross-product of factors is sparse
+SYMMETRIC_CELLS = 20_000  # in a smaller block, the symmetric product saves less than its preparation costs
 
 
 @dataclass(slots=True)
@@ -131,7 +132,7 @@ class Matrix:
     def _dense_cross(self, other: "Matrix", weights: Array | None) -> DenseOrSparse:
         if weights is None:
             return np.dot(self.dense, other.dense.T)
-        if other is self and len(weights) > 500:
+        if other is self and self.dense.size > SYMMETRIC_CELLS:
             # With weights of one sign, BLAS can use the symmetric product, which is half the work.
             sign = -1.0 if weights.max() <= 0 else 1.0 if weights.min() >= 0 else 0.0
             if sign:

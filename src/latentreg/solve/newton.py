@@ -188,7 +188,7 @@ class Search:
             if fresh:
                 solver, concave = self._factorise(at.information, theta, at.value)
             step = self._newton_step(solver, at.gradient)
-            gain = float(step @ at.gradient)
+            gain = float(step.dot(at.gradient))
             decrement = abs(gain) / self.size
             if fresh:
                 decrements.append(decrement)
@@ -237,14 +237,15 @@ class Search:
     ) -> tuple[Array, Evaluation]:
         """Shorten the step until it gains enough."""
 
-        def attempt(length: float) -> tuple[float, Evaluation]:
-            trial = objective(theta + length * step, hessian or length < 1)
-            return trial.value if math.isfinite(trial.gradient @ step) else math.nan, trial
+        def attempt(length: float) -> tuple[float, tuple[Array, Evaluation]]:
+            moved = theta + length * step
+            trial = objective(moved, hessian or length < 1)
+            return trial.value if math.isfinite(trial.gradient.dot(step)) else math.nan, (moved, trial)
 
         found = shortened(attempt, self._allowed_length(step), at.value, gain, self.size)
         if found is None:
             raise NoMaximum(Reason.NO_STEP, theta, at.value)
-        return theta + found[0] * step, found[1]
+        return found[1]
 
     def _allowed_length(self, step: Array) -> float:
         return LONGEST_LOG_STEP / max(self._logarithmic_size(step), LONGEST_LOG_STEP)

@@ -32,8 +32,8 @@ class NormalTobit:
         precision = -phi[-1]
         if not precision > 0:
             return Evaluation(-np.inf, phi, None)
-        pull = self.exact_gram @ phi
-        value = self.exact_weight * (math.log(precision) - LOG_ROOT_TWO_PI) - phi @ pull / 2
+        pull = self.exact_gram.dot(phi)
+        value = self.exact_weight * (math.log(precision) - LOG_ROOT_TWO_PI) - phi.dot(pull) / 2
         gradient = -pull
         information: DenseOrSparse = self.exact_gram.copy() if hessian else None
         gradient[-1] -= self.exact_weight / precision
@@ -50,7 +50,7 @@ class NormalTobit:
         """The maximum in the usual parameters, (beta, log sigma), from a start in the same."""
         thinned = pilot_of(self.censored, censored_rows, wanted=6_000)
         pilot = None if thinned is None else replace(self, censored=thinned)
-        found = search.maximise_from_pilot(self, pilot, np.append(start[:-1], -1.0) * np.exp(-start[-1]))
+        found = search.maximise_from_pilot(self, pilot, np.concatenate((start[:-1], [-1.0])) * np.exp(-start[-1]))
         phi = found.theta
         precision = -phi[-1]
         # d phi / d (beta, log sigma). The gradient is zero, so the information transforms with this alone.

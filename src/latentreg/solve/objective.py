@@ -102,8 +102,12 @@ class Layout:
         return mask
 
     def predictors(self, theta: Array, designs: Mapping[str, Matrix]) -> dict[str, PerRow]:
-        predictors: dict[str, PerRow] = {name: theta[self.slices[name].start] for name in self.scalars}
-        return predictors | {name: design.predictor(theta[self.slices[name]]) for name, design in designs.items()}
+        predictors: dict[str, PerRow] = {}
+        for name in self.scalars:
+            predictors[name] = theta[self.slices[name].start]
+        for name, design in designs.items():
+            predictors[name] = design.predictor(theta[self.slices[name]])
+        return predictors
 
     def vector(self, sums: Sums) -> Array:
         vector = np.zeros(self.size)
@@ -113,17 +117,19 @@ class Layout:
 
     def matrix(self, sums: Sums) -> DenseOrSparse:
         """The symmetric matrix of which `sums` holds each unordered pair of predictors."""
-        pieces = [(self[key[0]], self[key[1]], piece) for key, piece in sums.items() if isinstance(key, tuple)]
-        if all(is_dense(piece) for _, _, piece in pieces):
+        slices, pieces = self.slices, {key: piece for key, piece in sums.items() if isinstance(key, tuple)}
+        if all(map(is_dense, pieces.values())):
             matrix = np.zeros((self.size, self.size))
-            for rows, columns, piece in pieces:
-                matrix[rows, columns] += piece
-                if rows != columns:
-                    matrix[columns, rows] += piece.T
+            for (one, other), piece in pieces.items():
+                if one != other:
+                    if (other, one) in pieces:  # parts may name a pair in either order
+                        piece = piece + pieces[other, one].T
+                    matrix[slices[other], slices[one]] = piece.T
+                matrix[slices[one], slices[other]] = piece
             return matrix
         total = sparse.csr_array((self.size, self.size))
-        for rows, columns, piece in pieces:
-            cells = sparse.coo_array(piece)
+        for (one, other), piece in pieces.items():
+            rows, columns, cells = slices[one], slices[other], sparse.coo_array(piece)
             placed = sparse.csr_array((cells.data, (cells.row + rows.start, cells.col + columns.start)), total.shape)
             total = total + (placed if rows == columns else placed + placed.T)
         return total
@@ -144,7 +150,7 @@ def chain_rule(terms: Derivatives, designs: Mapping[str, Matrix], weights: Array
     for (one, other), term in terms.second.items():
         left, right = designs.get(one), designs.get(other)
         if left is not None and right is not None:
-            if weights is None and not np.shape(term):
+            if weights is None and not getattr(term, "ndim", 0):
                 sums[one, other] = term * left.cross(right)
             else:
                 sums[one, other] = left.cross(right, per_row(term, weights, count))
@@ -153,7 +159,7 @@ def chain_rule(terms: Derivatives, designs: Mapping[str, Matrix], weights: Array
         if left is not None:
             sums[one, other] = left.total(term)[:, None]
         else:
-            sums[one, other] = term.sum().reshape(1, 1) if right is None else right.total(term)[None]
+            sums[one, other] = term.sum(keepdims=True)[None] if right is None else right.total(term)[None]
     return sums
 
 

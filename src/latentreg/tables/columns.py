@@ -262,6 +262,8 @@ def _from_polars(series: Any) -> Stored:
 
 def from_values(values: Any, name: str) -> Stored:
     """A column from a Series of any library, an array or a list."""
+    if type(values) is np.ndarray and values.ndim == 1 and values.dtype.kind in "fiub":
+        return _from_numpy(values)
     try:
         if isinstance(values, pd.Series):
             return from_pandas(values)
@@ -271,8 +273,6 @@ def from_values(values: Any, name: str) -> Stored:
             return _from_polars(values)
         if not isinstance(values, Sequence) and np.ndim(values) != 1:
             raise DataError(f"{name!r} must have one value for each row, but has shape {np.shape(values)}.")
-        if type(values) is np.ndarray and values.dtype.kind in "fiub":
-            return _from_numpy(values)
         has_gaps = isinstance(values, list) and any(value is None for value in values)
         return from_pandas(pd.Series(values, dtype=object if has_gaps else None))
     except _UnusableCellsError as cells:

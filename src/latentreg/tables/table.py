@@ -104,14 +104,24 @@ def store_by_position(column_at: Callable[[int], Any], names: Iterable[Any], len
 
 
 def store_of_frame(frame: pd.DataFrame) -> Store:
-    names, frame = frame.columns.tolist(), frame.copy(deep=False)
-    frame.columns = pd.RangeIndex(len(names))  # pandas finds a column by number in half the time
-    return store_by_position(frame.__getitem__, names, len(frame), frame.index)
+    frame = frame.copy(deep=False)
+    names = np.asarray(frame.columns, dtype=object).tolist()
+    return store_by_position(partial(_column_of_frame, frame), names, len(frame), frame.index)
+
+
+def _column_of_frame(frame: pd.DataFrame, place: int) -> Array | pd.Series:
+    """Plain numbers come as a read-only view, because building a Series for each would slow a small fit by a tenth."""
+    values = frame._get_column_array(place)
+    if type(values) is not np.ndarray or values.dtype.kind not in "fiub":
+        return frame.iloc[:, place]
+    values = values.view()
+    values.setflags(write=False)
+    return values
 
 
 def _select(column: Stored, rows: slice | Array) -> Column:
     # `take` is quicker than indexing, but would first copy a strided column whole.
-    if isinstance(column, np.ndarray) and column.flags.contiguous and not isinstance(rows, slice):
+    if not isinstance(rows, slice) and isinstance(column, np.ndarray) and column.flags.contiguous:
         return column.take(rows, mode="clip")
     return column[rows]
 
@@ -136,9 +146,9 @@ class Table(Source):
 
     def __getitem__(self, name: str) -> Column:
         if name not in self._loaded:
-            stored = self.store[name] if name not in self._own else None
             if self._parent is not None and name in self._parent[0]:
                 column = _select(self._parent[0][name], self._parent[1])
+                stored = self.store[name] if name not in self._own else None
                 if isinstance(stored, Sliced) and not isinstance(column, Labels):
                     column = stored.restored(column)
             else:
@@ -169,7 +179,7 @@ class Table(Source):
         return view
 
     def without(self, mask: Array | None) -> "Table":
-        return self if mask is None else self.take(np.flatnonzero(~mask))
+        return self if mask is None else self.take((~mask).nonzero()[0])
 
     def with_columns(self, columns: Mapping[str, Column]) -> "Table":
         """The same rows, with some columns added or replaced."""

@@ -54,17 +54,16 @@ class Point(NamedTuple):
     @classmethod
     def near(cls, theta: Array, at: Evaluation, free: Array, place: int) -> "Point | None":
         """Newton's forecast from an evaluation at theta. None where the likelihood is not concave."""
-        moves, with_t = np.zeros((2, len(free))), as_dense(at.information[place : place + 1])[0]
         try:
-            moves[:, free] = (
-                Cholesky(submatrix(at.information, free)).solve(np.array((at.gradient, -with_t))[:, free].T).T
-            )
+            solver = Cholesky(submatrix(at.information, free))
         except np.linalg.LinAlgError:
             return None
-        (step, tangent), t = moves, float(theta[place])
+        step, tangent = np.zeros(len(free)), np.zeros(len(free))
+        with_t = as_dense(at.information[place : place + 1])[0]
+        step[free], tangent[free] = solver.solve(at.gradient[free]), solver.solve(-with_t[free])
         tangent[place] = 1
-        gain, slope = (moves @ at.gradient).tolist()
-        return cls(theta + step, at.value + gain / 2, t, slope, float(with_t @ tangent), tangent)
+        gain, slope = float(step.dot(at.gradient)), float(tangent.dot(at.gradient))
+        return cls(theta + step, at.value + gain / 2, float(theta[place]), slope, float(with_t.dot(tangent)), tangent)
 
     def carried_to(self, t: float) -> Array:
         """A start for another t. The other parameters move nearly in proportion to rho."""
