@@ -110,6 +110,7 @@ def test_nothing_censored_is_least_squares_with_a_warning():
     line = np.polyfit(data.x, data.latent, 1)
     assert list(fit.params) == pytest.approx(line[::-1])
     assert fit.sigma == pytest.approx(np.std(data.latent - np.polyval(line, data.x)))
+    assert not lr.tobit("latent ~ x", data, left=-np.inf).notes  # the user has said that nothing is censored
 
 
 def test_a_value_beyond_the_limit_is_censored_at_the_limit():

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from latentreg.checks.unlimited import claims_nothing, marks_its_non_detects, refuse_hidden_limits
@@ -15,7 +16,7 @@ from latentreg.fitting.steps import estimate
 from latentreg.fitting.variance_options import VarianceChoice
 from latentreg.inference.fitted import Fitted
 from latentreg.io.opening import open_source
-from latentreg.io.wanted import Wanted
+from latentreg.io.wanted import Deferred, Wanted
 from latentreg.tables.table import Source, Table
 
 MOST_SEARCHED_ROWS = 100_000  # to read every column of a larger table would delay the refusal of a forgotten limit
@@ -29,7 +30,7 @@ def open_request(
     given = {name: value for name, value in options.items() if value is not None}
     declared(command).check(given)
     request = Request(command, formula, given)
-    return request.with_columns(open_source(data, request.wanted_columns(also)))
+    return request.with_columns(open_source(data, Deferred(partial(request.wanted_columns, also))))
 
 
 def specify_for(request: Request, data: Any, source: Source) -> tuple[Request, Model, VarianceChoice]:
@@ -46,7 +47,10 @@ def specify_for(request: Request, data: Any, source: Source) -> tuple[Request, M
     if is_text or (len(source) <= MOST_SEARCHED_ROWS and marks_its_non_detects(open_source(data, every_column).schema)):
         refuse_hidden_limits(replace(encoder, rule=encoder.rule.learn(source), designs={}), source)
         request = replace(request, options=request.options | {"left": -math.inf})
-    return request, *specify(request, source.names)
+        model, choice = specify(request, source.names)
+        rule = replace(model.encoder.rule, limits=replace(model.encoder.rule.limits, is_assumed=True))
+        model = replace(model, encoder=replace(model.encoder, rule=rule))
+    return request, model, choice
 
 
 def fit_model(command: str, formula: str, data: Any, options: Mapping[str, Any], also: Collection[str] = ()) -> Fit:

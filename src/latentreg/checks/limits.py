@@ -60,7 +60,7 @@ def check_limits(encoder: Encoder, source: Source, counts: Counts) -> list[str]:
         notes = _check_rows(encoder, sampled_rows(encoder, source, counts, step, regressors=True))
     if isinstance(rule, Tail) and not counts.right:
         notes.append("No row is censored.")
-    elif isinstance(rule, Censoring) and not counts.left + counts.right:
+    elif isinstance(rule, Censoring) and not counts.left + counts.right and not _says_none_is_censored(rule):
         remark = "this is truncated regression" if rule.truncation else "with normal errors, this is least squares"
         notes.append(f"No row is censored, so the limit has no effect on the fit: {remark}.")
     elif isinstance(rule, Selection) and rule.is_censored and not counts.left + counts.right:
@@ -68,6 +68,12 @@ def check_limits(encoder: Encoder, source: Source, counts: Counts) -> list[str]:
     elif isinstance(rule, Hurdle) and rule.hides_values and not counts.right:
         notes.append("No row reaches the top code, so it has no effect on the fit.")
     return notes
+
+
+def _says_none_is_censored(rule: Censoring) -> bool:
+    """Whether the user gave only infinite limits."""
+    limits = rule.limits
+    return bool(limits.exact) and not (limits or limits.is_assumed or rule.by_flag(LEFT) or rule.by_flag(RIGHT))
 
 
 def _check_rows(encoder: Encoder, table: Table) -> list[str]:

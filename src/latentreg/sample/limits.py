@@ -27,6 +27,7 @@ class Limits:
     left: Limit = None
     right: Limit = None
     exact: tuple[int, ...] = field(default=(), compare=False)  # sides whose infinite limit says that a pile is exact
+    is_assumed: bool = field(default=False, compare=False)  # the user gave none, and the data show no need of one
     truncation: "Limits | None" = field(default=None, compare=False)  # for predictions: see `within`
 
     @classmethod
