@@ -39,3 +39,13 @@ def test_a_loaded_mixed_model_imputes_as_the_live_one_does(by, tmp_path):
     loaded = lr.load(tmp_path / "fit.json")
     np.testing.assert_allclose(loaded.impute(1, data=DATA), fit.impute(1), 1e-6)
     pd.testing.assert_frame_equal(loaded.describe("mean", seed=1, data=DATA), fit.describe("mean", seed=1, data=DATA))
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_robust_errors_of_a_mixed_model_with_few_groups_are_near_those_of_refitting(seed):
+    random, site = np.random.default_rng(seed), np.arange(120) % 8
+    x, noise = random.normal(size=(2, 120))
+    data = pd.DataFrame({"x": x, "site": site, "y": np.maximum(0.5 + x + random.normal(size=8)[site] + noise, 0)})
+    refits = np.array([lr.tobit("y ~ x + (1 | site)", data[site != at], left=0).params for at in range(8)])
+    fit = lr.tobit("y ~ x + (1 | site)", data, left=0, vcov="robust")
+    assert list(fit.std_errors) == pytest.approx(np.sqrt(7) * refits.std(axis=0), rel=0.15)

@@ -34,7 +34,10 @@ def cluster_jackknife(model: Model, first_pass: FirstPass, solution: Solution, k
     batches = whole_groups(first_pass.batches) if model.encoder.sampling.group else first_pass.batches
     is_two_step = isinstance(solution.bread, TwoStepBread)
     clusters = batches.sum(partial(_by_cluster, model, solution.theta, is_two_step, key))
-    moves = np.array([_move(solution, steps) for steps in clusters.values()])
+    if model.random is None:
+        moves = np.array([_move(solution, steps) for steps in clusters.values()])
+    else:
+        moves = _moves_of_mixed_model(solution, model.layout.mask(MEAN), list(clusters.values()))
     return np.asarray(moves.T @ moves * ((len(moves) - 1) / len(moves)))
 
 
@@ -66,6 +69,26 @@ def _move(solution: Solution, steps: tuple[tuple[float, Array, DenseOrSparse], .
     ((_, score, information),) = steps
     solver = ascent_solver(submatrix(solution.information - LEFT_OUT * information, solution.free))[0]
     return solver.solve(score[solution.free])
+
+
+def _moves_of_mixed_model(solution: Solution, of_mean: Array, clusters: list[Any]) -> Array:
+    """A cluster takes away its own information on the coefficients, but an even share of that on the variances.
+
+    Among few groups, the most extreme one holds nearly all the observed curvature in their variance. Without it, one
+    step would have almost no bound.
+    """
+    free, coefficients, kept = solution.free, solution.free & of_mean, 1 - 1 / len(clusters)
+    whole, block = (
+        ascent_solver(submatrix(solution.information, free))[0],
+        submatrix(solution.information, coefficients),
+    )
+    given_variances, moves = ascent_solver(block)[0], []
+    for ((_, score, information),) in clusters:
+        move, own = whole.solve(score[free]) / kept, score[coefficients]
+        without = ascent_solver(block - LEFT_OUT * submatrix(information, coefficients))[0]
+        move[of_mean[free]] += without.solve(own) - given_variances.solve(own) / kept
+        moves.append(move)
+    return np.array(moves)
 
 
 def leveraged_scores(model: Model, first_pass: FirstPass, solution: Solution) -> Blocks[Scored]:
