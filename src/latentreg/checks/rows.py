@@ -31,7 +31,8 @@ def refuse_binary(rule: Selection, table: Table) -> None:
     if rule.hides_values or rule.limits.exact or len(table) <= SMALLEST_PILE:
         return
     y = rule.of_outcome.outcome(table)[0]
-    if len(pd.unique(y[:FEW_ROWS])) > 3 or len(pd.unique(y[~np.isnan(y)])) != 2:  # the third may be missing
+    y = y[~np.isnan(y)]
+    if len(set(y[:FEW_ROWS].tolist())) > 2 or len(pd.unique(y)) != 2:
         return
     raise DataError(
         f"The outcome, {rule.name}, takes only two values, so its errors cannot be normal. {rule.advice_on_two_values} "
