@@ -32,7 +32,7 @@ class Normal(ClosedFormLaw):
 
     def log_tail(self, z: PerRow) -> PerRow:
         z = np.asarray(z)
-        return special.log_ndtr(-z) if z.size < 1_000 else log_upper_tail(z)
+        return special.log_ndtr(-z) if z.size < 2_000 else log_upper_tail(z)
 
     def tail(self, z: PerRow) -> tuple[PerRow, PerRow]:
         z = np.asarray(z)

@@ -8,7 +8,7 @@ many local minima. The search has three stages:
 3. An exact search along every edge through that corner leaves it for any better one, and stage 2 resumes.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -32,6 +32,7 @@ MOST_KINKS = 4_000  # on one line. In large data, the smoothing stage has alread
 PLATEAU_TILT = 1e-7  # makes the nearest point of a plateau its lowest
 SPANNED = 1e-10  # a row with only this share of its square left is a combination of earlier rows
 LEAST_GAIN = 1e-12  # a smaller relative fall in the loss is rounding error
+SAME_CORNER = 1e-11  # two ways to one corner differ by less, which is rounding error
 MOST_DESCENTS = 500
 MOST_RESTARTS, RESTART_BUDGET, RESTARTED_ROWS = 24, 60_000, 10_000  # the budget is rows times restarts
 
@@ -180,9 +181,12 @@ class Powell:
         yield self._along(beta, step[None])
         yield self._along(beta, self._edges(beta))
 
-    def descend(self, beta: Array) -> Array:
-        """Stages 2 and 3, until neither helps."""
+    def descend(self, beta: Array, ends: Sequence[Array] = ()) -> Array:
+        """Stages 2 and 3, until neither helps, or until they reach one of the `ends` of earlier descents."""
         for _ in range(MOST_DESCENTS):
+            for end in ends:
+                if np.abs(beta - end).max() < SAME_CORNER:
+                    return end
             bar = self.loss(beta) * (1 - LEAST_GAIN)
             lower = next((trial for trial in self._trials(beta) if self.loss(trial) < bar), None)
             if lower is None:
@@ -196,11 +200,12 @@ class Powell:
         best = self.descend(self.smooth(start, FIRST_WIDTH if thorough else REPLICATE_WIDTH))
         if not thorough or rows > RESTARTED_ROWS:
             return best
-        random = np.random.default_rng(0)
+        random, ends = np.random.default_rng(0), [best]
         for restart in range(min(RESTART_BUDGET // rows, MOST_RESTARTS)):
             # The minimum under random weights is a plausible rival, on the scale of the sampling error.
             rival = replace(self, weights=self.weights * random.exponential(size=rows) ** (1 + restart % 2))
             rough = rival.smooth(best if restart % 3 else start, RIVAL_WIDTH)
-            found = self.descend(self.smooth(rough, RESTART_WIDTH * self._corner_spacing))
-            best = min(best, found, key=self.loss)
+            found = self.descend(self.smooth(rough, RESTART_WIDTH * self._corner_spacing), ends)
+            if not any(found is end for end in ends):
+                best, ends = min(best, found, key=self.loss), [*ends, found]
         return best
