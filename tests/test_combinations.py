@@ -49,3 +49,14 @@ def test_robust_errors_of_a_mixed_model_with_few_groups_are_near_those_of_refitt
     refits = np.array([lr.tobit("y ~ x + (1 | site)", data[site != at], left=0).params for at in range(8)])
     fit = lr.tobit("y ~ x + (1 | site)", data, left=0, vcov="robust")
     assert list(fit.std_errors) == pytest.approx(np.sqrt(7) * refits.std(axis=0), rel=0.15)
+
+
+@pytest.mark.filterwarnings("ignore::latentreg.LatentRegWarning")
+def test_slopes_can_be_combined_beside_an_absorbed_level_that_is_wholly_censored():
+    data = DATA.assign(shared=DATA.shared.mask((DATA.site == 0) | (DATA.g == "c"), 0))
+    fit = lr.tobit("shared ~ x + g | site", data, left=0)
+    slope, error = fit.params["x"], fit.std_errors["x"]
+    assert fit.combination("2 * x").std_error[0] == pytest.approx(2 * error)
+    assert fit.wald_test("x = 1").statistic == pytest.approx(((slope - 1) / error) ** 2)
+    with pytest.raises(lr.DataError, match="no standard error"):
+        fit.combination("x + g[T.c]")

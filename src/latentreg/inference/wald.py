@@ -151,7 +151,8 @@ def is_determined(fitted: Fitted, gradient: Array) -> bool:
     """Whether a function stays put as the unbounded coefficients run to infinity."""
     for name, spots in fitted.estimate.blind_spots.items():
         if spots.unbounded is not None:
-            movements = gradient[fitted.model.layout[name]] * spots.unbounded
+            own = gradient[fitted.model.layout[name]]
+            movements = own * spots.unbounded[: len(own)]  # any absorbed effects follow the coefficients
             if abs(movements.sum()) > CANCELLED * np.abs(movements).sum():
                 return False
     return True
