@@ -46,7 +46,7 @@ class Curvature:
             squares = np.einsum("kn,kn,n->k", self.columns, self.columns, np.abs(self.of_rows))
         else:
             squares = self.columns.power(2) @ np.abs(self.of_rows)
-        return np.append(squares + self.ridge, np.abs(self.corner.diagonal())) + TINY
+        return np.asarray(np.append(squares + self.ridge, np.abs(self.corner.diagonal())) + TINY)
 
     def times(self, vector: Array) -> Array:
         if self.is_small:
@@ -104,7 +104,7 @@ class Face:
 
     def _promise(self, step: Array, curvature: Curvature) -> float:
         """The gain by the quadratic model, which cannot be trusted to exceed the linear one."""
-        return float(self.gradient @ step - max(step @ curvature.times(step), 0) / 2)
+        return float(self.gradient @ step - max(float(step @ curvature.times(step)), 0) / 2)
 
     def _to_first_zero(self, newton: Array) -> Array:
         """This is sure to gain, but removes only one slope."""

@@ -25,7 +25,7 @@ def from_records(records: Sequence[Any], wanted: Collection[str]) -> Table:
                 f"A list as data must hold one dict for each row, but item {number} is of type {type(record).__name__}."
             )
     copies = [dict(record) for record in records]  # the caller may go on to edit its own
-    keys = {text_name(name): name for record in copies or [wanted] for name in record}
+    keys = {text_name(name): name for record in copies or [dict.fromkeys(wanted)] for name in record}
 
     def fetch(name: str) -> Any:
         return _column([record.get(keys[name]) for record in copies])

@@ -36,11 +36,11 @@ class _SharedStore(Store):
         self._checksums: dict[str, Array] = {}
         self._watch([name for name in self.names if name in wanted or EVERY_COLUMN in wanted])
 
-    def _column(self, name: str) -> Array | pd.Series:
+    def _column(self, name: str) -> pd.Series:
         if name not in self._checksums:
             self._watch([name])
-        column = self._shared.fetch(name)
-        return column if name in self._checksums else column.copy()
+        series = self._shared.fetch(name)
+        return series if name in self._checksums else series.copy()
 
     def _watch(self, names: Collection[str]) -> None:
         kinds = {name: self._shared.fetch(name).dtype for name in names}
@@ -48,7 +48,7 @@ class _SharedStore(Store):
         self._checksums |= self._current_checksums(plain)
 
     def _current_checksums(self, names: Collection[str]) -> dict[str, Array]:
-        columns = [self._shared.fetch(name) for name in names]
+        columns = [self._shared.fetch(name).to_numpy() for name in names]
         sums = np.array(list(in_parallel(partial(_checksums, columns), range(0, self.length, _CHECKED_ROWS))))
         return dict(zip(names, sums.T, strict=True))
 

@@ -145,7 +145,7 @@ def _with_room(recorded: Outcome, levels: Levels) -> Outcome:
             is_cramped = levels.totals(1.0 * (side * (limit - recorded.point) >= room)) == 0
             if is_cramped.any():
                 moved[name] = np.where(levels.spread(1.0 * is_cramped) > 0, recorded.point + side * room, limit)
-    return replace(recorded, **moved)
+    return replace(recorded, floor=moved.get("floor", recorded.floor), ceiling=moved.get("ceiling", recorded.ceiling))
 
 
 def _by_row(equation: str, pieces: list[Piece]) -> Array:

@@ -40,7 +40,7 @@ def estimate_absorbed(
             "columns, and call compute() on them."
         )
     sample = AbsorbedSample.of(model, source, first_pass.batches)
-    first_pass.batches = first_pass.parts = LocalBlocks([], 0)  # the sample has their rows, and memory is short
+    first_pass.batches, first_pass.parts = LocalBlocks([], 0), LocalBlocks([], 0)  # the sample has their rows now
     maximiser = Maximiser(sample, first_pass, skips_single_rows=choice.small_sample is not False)
     maximiser.model.check_estimable(first_pass, model.independent(first_pass), first_fit=False)
     found = maximiser.find(sample.weights)
