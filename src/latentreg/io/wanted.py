@@ -6,7 +6,6 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Flag, auto
-from functools import cached_property
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -109,10 +108,14 @@ class Deferred(Collection[str]):
 
     def __init__(self, find: Callable[[], Collection[str]]) -> None:
         self._find = find
+        self._found: Collection[str] | None = None
 
-    @cached_property
+    @property
     def names(self) -> Collection[str]:
-        return self._find()
+        # Finding them looks at the caller's variables. A cached_property's own frame would pass for the caller's.
+        if self._found is None:
+            self._found = self._find()
+        return self._found
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.names)
