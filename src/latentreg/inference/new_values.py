@@ -97,7 +97,8 @@ class NewValues:
         if not isinstance(law, Censored):
             return [law.ppf(0.5), *(self._end_by_scores(encoded, law_of, side) for side in (LEFT, RIGHT))]
         ends = [self._end_on_model_scale(encoded, self._law("latent", encoded), side) for side in (LEFT, RIGHT)]
-        return [law.ppf(0.5), *(np.clip(end, encoded.limits.get(LEFT), encoded.limits.get(RIGHT)) for end in ends)]
+        limits = encoded.limits.get(LEFT, -np.inf), encoded.limits.get(RIGHT, np.inf)
+        return [law.ppf(0.5), *(np.clip(end, *limits) for end in ends)]
 
     def _level(self, side: int) -> float:
         return self.tail if side == LEFT else 1 - self.tail
