@@ -133,7 +133,11 @@ class CensoredQuantile(Model):
 
     def predict(self, kind: str, predictors: Predictors, limits: RowLimits, at: PerRow = None) -> PerRow:
         """The quantile of the latent outcome, or of the recorded one."""
-        return predictors[MEAN] if kind == "latent" else np.clip(predictors[MEAN], limits.get(LEFT), limits.get(RIGHT))
+        return (
+            predictors[MEAN]
+            if kind == "latent"
+            else np.clip(predictors[MEAN], limits.get(LEFT, -np.inf), limits.get(RIGHT, np.inf))
+        )
 
     def unit(self, name: str, predictors: Predictors) -> PerRow:
         return KINK_UNIT * (np.abs(predictors[MEAN]).max(initial=0) or 1.0)
