@@ -82,7 +82,7 @@ def arranged(model: Model, source: Source) -> Source:
 
 
 def _estimate(model: Model, source: Source, batches: Blocks[Batch], choice: VarianceChoice) -> tuple[Model, Estimate]:
-    whole = _checked_first_pass(model, batches.cached() if model.absorbed and isinstance(source, Table) else batches)
+    whole = _checked_first_pass(model, batches)
     notes = check_limits(model.encoder, source, whole.counts)
     model, whole = _conditioned(model, source, whole)
     limits, unknown_limits = implied_limits(model.encoder, source)

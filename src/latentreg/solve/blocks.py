@@ -74,6 +74,10 @@ class LocalBlocks(Blocks[T]):
             return in_parallel(run, self.items)
         return map(run, self.items)
 
+    def __iter__(self) -> Iterator[T]:
+        """The blocks in order, each as soon as it is ready."""
+        return self._results()
+
     def map(self, step: Callable[[T], U]) -> "LocalBlocks[U]":
         return LocalBlocks(self.items, self.rows, (*self._steps, step))
 

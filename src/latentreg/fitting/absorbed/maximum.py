@@ -73,11 +73,17 @@ class Within:
     def residual_squares(self) -> float:
         return float(self.profile.information[-1] @ np.append(-self.slopes, 1))
 
+    def lightened(self) -> "Within":
+        """Without the long arrays that only the search needed."""
+        pulls = self.profile.pulls[:0].copy() if self.independent[1:].all() else self.profile.pulls
+        products = replace(self.products, border=np.empty(0))
+        return replace(self, products=products, profile=replace(self.profile, pulls=pulls))
+
     def blind_spot(self, lost: Array) -> Array:
         """Slopes, and then effects, that cancel on these rows. One random mixture stands for all `lost` columns."""
         variation = self.products.corner.diagonal()[:-1]
         if not lost.any():
-            return np.zeros(len(lost) + len(self.profile.pulls))
+            return np.zeros(len(lost) + self.products.gram.pattern.size)
         spreads = np.sqrt(variation[lost] / variation[0])
         mixture = np.random.default_rng(0).uniform(1, 2, len(spreads)) / np.where(spreads > 0, spreads, 1)
         slopes = null_space(self.profile.information[:-1, :-1], self.independent, lost, variation) @ mixture
@@ -127,7 +133,7 @@ class Maximiser:
             within = self.within(kept)
             maximum, free = self._maximum(kept, within)
             if (drift := self._slope_drift(maximum, kept)) is None:
-                return Found(maximum, free, kept, within, separated, single, slope_drift, by_slopes)
+                return Found(maximum, free, kept, within.lightened(), separated, single, slope_drift, by_slopes)
             drift = sample.keeping(single, drift)
             by_slopes = np.flatnonzero(
                 (weights != 0) & (sample.sides * self.sample.movement(drift) > MOVED) | (weights != given)

@@ -11,13 +11,13 @@ from latentreg.fitting.model import Model
 from latentreg.likelihoods.location_scale import MEAN
 from latentreg.likelihoods.outcome import Outcome, joined, taken
 from latentreg.sample.absorbed import Absorbed
-from latentreg.sample.batch import Batch, Piece
+from latentreg.sample.batch import Batch
 from latentreg.sample.learning import machine_memory
 from latentreg.sample.limits import LEFT, RIGHT
 from latentreg.solve.absorbed.graph import SingleRows
 from latentreg.solve.absorbed.levels import Levels
 from latentreg.solve.absorbed.objectives import AbsorbedRows
-from latentreg.solve.blocks import Blocks
+from latentreg.solve.blocks import Blocks, LocalBlocks
 from latentreg.solve.matrix import Matrix
 from latentreg.solve.objective import Rows
 from latentreg.solve.threads import CHUNK_ROWS, each
@@ -38,25 +38,35 @@ class AbsorbedSample:
 
     @classmethod
     def of(cls, model: Model, source: Table, batches: Blocks[Batch]) -> "AbsorbedSample":
-        pieces = [piece for batch in batches.collect() for piece in batch.pieces]
-        rows = Rows.concatenate([replace(piece.rows, designs={}) for piece in pieces])
-        _refuse_wide_designs(model, rows.count)
-        table = source
-        if rows.count < len(source):
-            everything = np.arange(len(source))
-            table = source.take(np.concatenate([everything[source.places_of(piece.table)] for piece in pieces]))
+        _refuse_wide_designs(model, len(source))
+        assert isinstance(batches, LocalBlocks)
+        # Levels gather and sum whole rows, which is far quicker where each row is contiguous.
+        columns = {name: np.empty((len(source), design.width)) for name, design in model.encoder.designs.items()}
+        blocks, offsets, positions, count = [], [], [], 0
+        for part, block, _ in (piece for batch in batches for piece in batch.pieces):
+            for name, design in block.designs.items():
+                columns[name][count : count + block.count] = design.to_array()
+            blocks.append(replace(block, designs={}))
+            offsets.append(block.designs[MEAN].offset)
+            positions.append(part.positions)
+            count += block.count
+        rows, offset = Rows.concatenate(blocks), joined(offsets, [block.count for block in blocks])
+        table = (
+            source
+            if count == len(source)
+            else source.take(source.places_of(Table(source.store, np.concatenate(positions))))
+        )
         assert model.encoder.absorbed is not None
         learned = each(lambda factor: factor.learn(table), model.encoder.absorbed.factors, rows.count)
         absorbed = Absorbed(tuple(factor for factor, _ in learned))
         levels = Levels.of([codes for _, codes in learned], absorbed.counts)
-        offset = joined([piece.rows.designs[MEAN].offset for piece in pieces], [piece.rows.count for piece in pieces])
         if rows.recorded.is_truncated:
             rows = replace(rows, recorded=_with_room(rows.recorded, levels))
         return cls(
             replace(model, encoder=replace(model.encoder, absorbed=absorbed)),
             table,
             rows,
-            {name: _by_row(name, pieces) for name in model.encoder.designs},
+            {name: own[:count] for name, own in columns.items()},
             offset,
             levels,
         )
@@ -86,7 +96,7 @@ class AbsorbedSample:
 
     @cached_property
     def weights(self) -> Array:
-        return np.ones(self.rows.count) if self.rows.weights is None else self.rows.weights
+        return np.broadcast_to(1.0, self.rows.count) if self.rows.weights is None else self.rows.weights
 
     @cached_property
     def copies(self) -> Array:
@@ -146,19 +156,6 @@ def _with_room(recorded: Outcome, levels: Levels) -> Outcome:
             if is_cramped.any():
                 moved[name] = np.where(levels.spread(1.0 * is_cramped) > 0, recorded.point + side * room, limit)
     return replace(recorded, floor=moved.get("floor", recorded.floor), ceiling=moved.get("ceiling", recorded.ceiling))
-
-
-def _by_row(equation: str, pieces: list[Piece]) -> Array:
-    """Levels gather and sum whole rows, which is far quicker where each row is contiguous."""
-    designs = [piece.rows.designs[equation] for piece in pieces]
-    ends = np.cumsum([len(design) for design in designs])
-    columns = np.empty((ends[-1], designs[0].width))
-
-    def fill(at: int) -> None:
-        columns[ends[at] - len(designs[at]) : ends[at]] = designs[at].to_array()
-
-    each(fill, range(len(designs)), len(columns))
-    return columns
 
 
 def _refuse_wide_designs(model: Model, rows: int) -> None:

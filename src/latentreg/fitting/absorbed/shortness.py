@@ -62,7 +62,7 @@ class Shortness:
     def widest_leverages(self) -> Array:
         return self.leverages if len(self.shares) == 1 else self._leverages([self.rows.sample.levels.pattern.widest])
 
-    @cached_property
+    @property
     def closed_weights(self) -> Array:
         """Those of the rows that show the error's size: the exact and the bracketed ones or, failing those, all."""
         closed = self.rows.weights * (self.rows.sample.sides == 0)
@@ -75,7 +75,7 @@ class Shortness:
     @cached_property
     def leverage(self) -> float:
         """k / n, for the effects alone."""
-        return float(self.closed_weights @ self.leverages / self.closed_weights.sum())
+        return float(np.average(self.leverages, weights=self.closed_weights))
 
     @property
     def fitted(self) -> float:
@@ -91,7 +91,7 @@ class Shortness:
         """n / (n - k)."""
         return (self.df + self.fitted) / self.df
 
-    @cached_property
+    @property
     def _informations(self) -> Array:
         """Each row's, as a share of that of an exact row which nothing truncates."""
         rows, model, recorded = self.rows, self.rows.sample.model, self.rows.sample.rows.recorded
@@ -110,7 +110,9 @@ class Shortness:
     @cached_property
     def fineness(self) -> float:
         """The closed rows' information, against that of exact ones: sigma^2 / (sigma^2 + width^2 / 12), roughly."""
-        return float(self.closed_weights @ np.where(self._is_coarse, self._informations, 1) / self.closed_weights.sum())
+        if not self._is_coarse.any():
+            return 1.0
+        return float(np.average(np.where(self._is_coarse, self._informations, 1), weights=self.closed_weights))
 
     @cached_property
     def _exponent(self) -> float:
@@ -140,8 +142,8 @@ class Shortness:
 
     def slope_bias(self, leverages: Array) -> float:
         """A bound on the slopes' relative bias, from some of the leverage: the share of information that it loses."""
-        lost = np.where(self._is_coarse, 0, 1 - self._informations) * self.rows.weights
-        at_limits = leverages @ lost / (self.rows.weights @ self._informations)
+        informations, weights = self._informations, self.rows.weights
+        at_limits = leverages @ (np.where(self._is_coarse, 0, 1 - informations) * weights) / (weights @ informations)
         return float(at_limits + self.leverage * (1 - self.fineness) ** COARSENESS_POWER / self.fineness)
 
     @cached_property

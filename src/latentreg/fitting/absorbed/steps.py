@@ -39,8 +39,8 @@ def estimate_absorbed(
             "Absorbed effects need the rows in memory, which takes about 0.5 GB for a million. Select the model's "
             "columns, and call compute() on them."
         )
+    first_pass.parts = LocalBlocks([], 0)  # the sample takes their place, and memory is short
     sample = AbsorbedSample.of(model, source, first_pass.batches)
-    first_pass.batches, first_pass.parts = LocalBlocks([], 0), LocalBlocks([], 0)  # the sample has their rows now
     maximiser = Maximiser(sample, first_pass, skips_single_rows=choice.small_sample is not False)
     maximiser.model.check_estimable(first_pass, model.independent(first_pass), first_fit=False)
     found = maximiser.find(sample.weights)
