@@ -71,6 +71,14 @@ def in_own_process(code):
     return [float(word) for word in output.split()]
 
 
+def duration(seconds):
+    return f"{seconds * 1e3:.3g} ms" if seconds < 0.9995 else f"{seconds:.3g} s"
+
+
+def multiple(ratio):
+    return f"{ratio:,.0f}x" if ratio >= 10 else f"{ratio:.2g}x"
+
+
 @dataclass
 class Row:
     case: str

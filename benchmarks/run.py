@@ -12,6 +12,7 @@ import suites
 from absorbed import absorbed
 from distributions import distributions
 from estimators import estimators
+from harness import Row, duration, multiple
 from mixed import mixed
 from selection import selection
 from summaries import inequality
@@ -28,15 +29,7 @@ PAGE = Path(__file__).parents[1] / "docs" / "speed.md"
 YARDSTICKS = ("X'X", "one fit", "no factors", "reading it", "argsort")  # lower bounds rather than rivals
 
 
-def duration(seconds):
-    return f"{seconds * 1e3:.3g} ms" if seconds < 0.9995 else f"{seconds:.3g} s"
-
-
-def multiple(ratio):
-    return f"{ratio:,.0f}x" if ratio >= 10 else f"{ratio:.2g}x"
-
-
-def line(row):
+def cells(row):
     rivals = {name: seconds for name, seconds in row.beside.items() if name not in YARDSTICKS}
     costs = [
         f"{multiple(row.seconds / seconds)} the time of {name}"
@@ -45,9 +38,20 @@ def line(row):
     ]
     lead = multiple(min(rivals.values()) / row.seconds) if rivals else ""
     times = ", ".join(f"{name} {duration(seconds)}" for name, seconds in rivals.items())
-    return (
-        f"| {row.case} | {duration(row.seconds)} | {times} | {lead} | {'; '.join(filter(None, [*costs, row.note]))} |"
-    )
+    return row.case, duration(row.seconds), times, lead, "; ".join(filter(None, [*costs, row.note]))
+
+
+def table_lines(suite):
+    """A suite yields comparisons with peers as `Row`s, or else its own header and rows as tuples of text."""
+    for at, row in enumerate(suite()):
+        if isinstance(row, Row):
+            if at == 0:
+                yield from ("| Case | latentreg | Peers | Lead | |", "|:--|--:|:--|--:|:--|")
+            yield f"| {' | '.join(cells(row))} |"
+        else:
+            yield f"| {' | '.join(row)} |"
+            if at == 0:
+                yield "|:--|" + "--:|" * (len(row) - 1)
 
 
 def plot(page):
@@ -87,11 +91,11 @@ def main():
     warnings.simplefilter("ignore")
     for name in arguments.suites or SUITES:
         heading = f"### {SUITES[name].__doc__}"
-        lines = [heading, "", "| Case | latentreg | Peers | Lead | |", "|:--|--:|:--|--:|:--|"]
+        lines = [heading, ""]
         print(*lines, sep="\n")
-        for row in SUITES[name]():
-            lines.append(line(row))
-            print(lines[-1], flush=True)
+        for line in table_lines(SUITES[name]):
+            lines.append(line)
+            print(line, flush=True)
         if arguments.write:
             PAGE.write_text(re.sub(rf"{re.escape(heading)}\n(\n(\|.*\n)+)?", "\n".join(lines) + "\n", PAGE.read_text()))
     if arguments.write:
