@@ -147,11 +147,11 @@ class Design:
 
         names = []
         for factors, _, _, _ in self.products:
-            if len(factors) == 1:
-                names += of_factor(*factors[0])
+            if len(factors) <= 1:
+                names += of_factor(*factors[0]) if factors else ["Intercept"]
             else:
                 crossed = _first_varying_fastest([of_factor(*factor) for factor in factors])
-                names += [":".join(parts) or "Intercept" for parts in crossed]
+                names += [":".join(parts) for parts in crossed]
         return names
 
     def with_offset(self, expression: Expression) -> "Design":
@@ -263,7 +263,9 @@ class Design:
             return list(values[name].values()) if name in self.fields else [values[name]]
 
         for factors, _, _, _ in products:
-            if len(factors) == 1:
+            if not factors:
+                yield 1.0
+            elif len(factors) == 1:
                 yield from of_factor(*factors[0])
             else:
                 for parts in _first_varying_fastest([of_factor(*factor) for factor in factors]):

@@ -28,11 +28,10 @@ def add(one: Any, other: Any) -> Any:
     return one + other
 
 
+@np.errstate(all="ignore")  # overflow at a trial point is routine: the solver and the readers check what comes out
 def run_steps(steps: Sequence[Callable[[Any], Any]], block: Any) -> Any:
-    # Overflow at a trial point is routine. The solver and the readers check what comes out.
-    with np.errstate(all="ignore"):
-        for step in steps:
-            block = step(block)
+    for step in steps:
+        block = step(block)
     return block
 
 

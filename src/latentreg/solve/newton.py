@@ -148,8 +148,7 @@ class Search:
         Given `rough_information`, from a subsample, the data are taken to be large: Hessians are then computed
         only where they speed convergence, and at the maximum.
         """
-        with np.errstate(all="ignore"):
-            return self._climb(objective, theta, rough_information)
+        return self._climb(objective, theta, rough_information)
 
     def attempt(self, objective: Objective, theta: Array, pilot: Objective | None = None) -> Maximum | NoMaximum:
         """Where a climb ends, for callers that compare several. A failure is returned, and not raised."""
@@ -165,12 +164,12 @@ class Search:
                 rough = replace(self, tolerance=PILOT_TOLERANCE, iterations=PILOT_ITERATIONS).maximise(pilot, theta)
                 if self.sharpen is not None and self.constraint is None:
                     rough = self.sharpen(pilot, rough, self.free)
-                with np.errstate(all="ignore"):
-                    return self._climb(objective, rough.theta, rough.information, pilot)
+                return self._climb(objective, rough.theta, rough.information, pilot)
             except NoMaximum:
                 pass  # a subsample can miss a rare level, or mislead; only the full data may declare a failure
         return self.maximise(objective, theta)
 
+    @np.errstate(all="ignore")
     def _climb(
         self, objective: Objective, theta: Array, rough_information: DenseOrSparse, pilot: Objective | None = None
     ) -> Maximum:
