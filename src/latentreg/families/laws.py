@@ -10,10 +10,10 @@ from scipy import special
 
 from latentreg.arrays import PerRow
 from latentreg.families.law import ClosedFormLaw, Shape, Tilted
-from latentreg.families.normal_tail import log_upper_tail
+from latentreg.families.normal_tail import REACH, log_upper_tail, log_upper_tail_and_hazard, normal_hazard
 
 LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
-_ROOT_HALF, _ROOT_TWO_OVER_PI = math.sqrt(0.5), math.sqrt(2 / math.pi)
+_FEW, _TABLED_FROM = 200, 2_000  # for so few values the number of calls counts, and for so many only their speed
 _SERIES_BELOW = 1e-3  # where four terms give 13 digits
 _UNDERFLOW = 1e-290  # a smaller probability is about to lose digits
 
@@ -32,18 +32,16 @@ class Normal(ClosedFormLaw):
 
     def log_tail(self, z: PerRow) -> PerRow:
         z = np.asarray(z)
-        return special.log_ndtr(-z) if z.size < 2_000 else log_upper_tail(z)
+        return special.log_ndtr(-z) if z.size < _TABLED_FROM else log_upper_tail(z)
 
     def tail(self, z: PerRow) -> tuple[PerRow, PerRow]:
         z = np.asarray(z)
-        log_tail = self.log_tail(z)
-        if z.size < 200:  # here the number of calls counts, and not their speed
-            return log_tail, _ROOT_TWO_OVER_PI / special.erfcx(z * _ROOT_HALF)
-        hazard = np.exp(self.log_density(z) - log_tail)
-        far = z > 8
-        if np.count_nonzero(far):  # the two logs are large and nearly equal there
-            hazard[far] = inverse_mills(z[far])
-        return log_tail, hazard
+        if z.size >= _TABLED_FROM:
+            return log_upper_tail_and_hazard(z)
+        log_tail = special.log_ndtr(-z)
+        if z.size < _FEW or not z.max() < REACH:  # beyond that, the two logs below are large and nearly equal
+            return log_tail, normal_hazard(z)
+        return log_tail, np.exp(self.log_density(z) - log_tail)
 
     def inverse_log_tail(self, log_p: PerRow) -> PerRow:
         return -special.ndtri_exp(log_p)
@@ -185,4 +183,4 @@ def inverse_mills(z: ArrayLike) -> PerRow:
         The ratio, for each element.
     """
     with np.errstate(divide="ignore"):
-        return _ROOT_TWO_OVER_PI / special.erfcx(np.asarray(z, dtype=float) * _ROOT_HALF)
+        return normal_hazard(np.asarray(z, dtype=float))

@@ -10,44 +10,67 @@ from functools import cache
 import numpy as np
 from scipy import special
 
-from latentreg.arrays import Array
+from latentreg.arrays import Array, PerRow
 
 POINTS_PER_UNIT, REACH = 512, 8  # the table covers -REACH < z < REACH
+_ROOT_HALF, _ROOT_TWO_OVER_PI = math.sqrt(0.5), math.sqrt(2 / math.pi)
 
 
 @cache
 def _series() -> Array:
-    """At each point, the coefficients for a step in units of the table's spacing: (points, 5).
+    """At each point, the coefficients of the first six powers of a step, in units of the table's spacing.
 
     The first derivative is minus the hazard h, and h' = h (h - z) gives the others.
     """
     z = np.arange(-REACH * POINTS_PER_UNIT, REACH * POINTS_PER_UNIT + 1) / POINTS_PER_UNIT
-    hazard = math.sqrt(2 / math.pi) / special.erfcx(z * math.sqrt(0.5))
+    hazard = normal_hazard(z)
     first = hazard * (hazard - z)
     second = first * (2 * hazard - z) - hazard
     third = second * (2 * hazard - z) + 2 * first * (first - 1)
-    derivatives = (special.log_ndtr(-z), -hazard, -first, -second, -third)
-    return np.column_stack([each / (math.factorial(n) * POINTS_PER_UNIT**n) for n, each in enumerate(derivatives)])
+    fourth = third * (2 * hazard - z) + 3 * second * (2 * first - 1)
+    derivatives = (special.log_ndtr(-z), -hazard, -first, -second, -third, -fourth)
+    return np.array([each / (math.factorial(n) * POINTS_PER_UNIT**n) for n, each in enumerate(derivatives)])
+
+
+def normal_hazard(z: PerRow) -> PerRow:
+    """phi(z) / (1 - Phi(z))."""
+    return _ROOT_TWO_OVER_PI / special.erfcx(z * _ROOT_HALF)
 
 
 def log_upper_tail(z: Array) -> Array:
-    if -z.min() < REACH > z.max():
-        return _from_table(z)
-    is_beyond = ~(np.abs(z) < REACH)
-    result = _from_table(np.where(is_beyond, 0.0, z))
-    result[is_beyond] = special.log_ndtr(-z[is_beyond])
-    return result
+    places, step, beyond = _located(z)
+    highest, *others = _series()[-2::-1]  # the value needs one term fewer than its slope
+    value = highest.take(places, mode="clip")
+    for coefficients in others:  # Horner's rule
+        value *= step
+        value += coefficients.take(places, mode="clip")
+    if beyond is not None:
+        value[beyond] = special.log_ndtr(-z[beyond])
+    return value
 
 
-def _from_table(z: Array) -> Array:
-    step = np.multiply(z, POINTS_PER_UNIT, dtype=float)
+def log_upper_tail_and_hazard(z: Array) -> tuple[Array, Array]:
+    places, step, beyond = _located(z)
+    highest, following, *others = _series()[::-1]
+    slope = highest.take(places, mode="clip")
+    value = slope * step
+    value += following.take(places, mode="clip")
+    for coefficients in others:  # Horner's rule, for a polynomial and its derivative together
+        slope *= step
+        slope += value
+        value *= step
+        value += coefficients.take(places, mode="clip")
+    slope *= -POINTS_PER_UNIT
+    if beyond is not None:
+        value[beyond], slope[beyond] = special.log_ndtr(-z[beyond]), normal_hazard(z[beyond])
+    return value, slope
+
+
+def _located(z: Array) -> tuple[Array, Array, Array | None]:
+    """The nearest point of the table, the step from there, and a mask of any values that the table does not cover."""
+    beyond = None if -z.min() < REACH > z.max() else ~(np.abs(z) < REACH)
+    step = np.multiply(z if beyond is None else np.where(beyond, 0.0, z), POINTS_PER_UNIT, dtype=float)
     nearest = np.rint(step)
     step -= nearest
     nearest += REACH * POINTS_PER_UNIT
-    *others, highest = np.moveaxis(_series().take(nearest.astype(np.intp), axis=0, mode="clip"), -1, 0)
-    result: Array = highest * step
-    for coefficient in others[:0:-1]:
-        result += coefficient
-        result *= step
-    result += others[0]
-    return result
+    return nearest.astype(np.intp), step, beyond

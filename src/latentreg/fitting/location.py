@@ -185,7 +185,7 @@ class Location(Model):
         search = self.search(free, first_pass.size)
         search.escaped, search.watched = partial(self.escaped, spread), self._watched(first_pass)
         if self.encoder.designs[MEAN].has_intercept and self.has_sigma and not self.ridge:
-            search.sharpen = partial(sharpened, first_pass.products[MEAN], self.encoder.outcome_origin)
+            search.sharpen = partial(sharpened, MEAN, first_pass.products[MEAN], self.encoder.outcome_origin)
         end = search.attempt(objective, start, pilot_of(objective, first_pass.rows))
         if isinstance(end, NoMaximum):
             if not self.df_escaped(end.theta):

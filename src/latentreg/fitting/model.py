@@ -19,6 +19,7 @@ from latentreg.fitting.solution import Solution
 from latentreg.fitting.specification import Specification
 from latentreg.fitting.wording import Wording
 from latentreg.likelihoods.location_scale import DF, MEAN, SCALE
+from latentreg.likelihoods.selection import INDEX, selection_sign
 from latentreg.sample.batch import Batch
 from latentreg.sample.first_pass import FirstPass, Summary, parts_of
 from latentreg.solve.blocks import Blocks
@@ -144,6 +145,8 @@ class Model(Predictive, ABC):
         for name, design in rows.designs.items():
             if name == MEAN:
                 augmented = design.with_column(recorded.point, encoder.outcome_origin)
+            elif name == INDEX:
+                augmented = design.with_column(selection_sign(recorded))
             else:
                 augmented = design.with_column(recorded.regressors.get(name, 0.0))
             weights = rows.weights

@@ -13,11 +13,13 @@ from latentreg.families.laws import NORMAL
 from latentreg.fitting.solution import Separated
 from latentreg.likelihoods.outcome import Outcome
 from latentreg.likelihoods.selection import INDEX, probit, selection_sign
+from latentreg.sample.encoder import Encoder
 from latentreg.sample.first_pass import Counts, FirstPass
 from latentreg.solve.blocks import add
 from latentreg.solve.linalg import as_dense
-from latentreg.solve.newton import Maximum, NoMaximum, Search
+from latentreg.solve.newton import Maximum, NoMaximum, Search, pilot_of
 from latentreg.solve.objective import Part, RowObjective, Rows
+from latentreg.solve.pilots import sharpened
 from latentreg.solve.separation import SIDED, find_separation
 
 CERTAIN = 1e-6  # a log-likelihood per row this near 0 means that every row is predicted perfectly
@@ -35,16 +37,15 @@ class Probit:
 
     equation: str
     rows_in: Callable[[list[Part]], Sided]
+    products: DenseOrSparse = None  # of its columns and its sign, if they can sharpen a subsample's maximum
 
     def _parts(self, parts: list[Part]) -> list[Part]:
         name, likelihood = self.equation, partial(probit, equation=self.equation)
-        return [
-            Part(
-                likelihood,
-                Rows(rows.count, {name: rows.designs[name]}, Outcome(rows.recorded.point, passed=sign), rows.weights),
-            )
-            for rows, sign in self.rows_in(parts)
-        ]
+        alone = []
+        for rows, sign in self.rows_in(parts):
+            recorded = Outcome(np.broadcast_to(sign, rows.count), passed=sign)
+            alone.append(Part(likelihood, Rows(rows.count, {name: rows.designs[name]}, recorded, rows.weights)))
+        return alone
 
     def _alone(self, objective: RowObjective) -> RowObjective:
         return RowObjective(objective.layout, objective.parts.map(self._parts), objective.factor)
@@ -60,6 +61,8 @@ class Probit:
     ) -> Maximum:
         """If `rough`, the pilot's maximum will do, where it has one."""
         search = Search(free & objective.layout.mask(self.equation), first_pass.size)
+        if self.products is not None:
+            search.sharpen = partial(sharpened, self.equation, self.products, 0.0)
         objective, pilot = self._alone(objective), None if pilot is None else self._alone(pilot)
         if rough and pilot is not None:
             found = replace(search, iterations=ROUGH_ITERATIONS).attempt(pilot, start)
@@ -103,14 +106,26 @@ def _selection_rows(parts: list[Part]) -> Sided:
     return [(rows, selection_sign(rows.recorded)) for _, rows in parts]
 
 
-SELECTION = Probit(INDEX, _selection_rows)
+def selection_alone(
+    encoder: Encoder, objective: RowObjective, first_pass: FirstPass, free: Array, start: Array | None
+) -> Maximum:
+    """The selection equation's own maximum, with zeros for the other parameters."""
+    place, theta, is_guessed = objective.layout[INDEX], np.zeros(len(free)), can_guess_probit(encoder)
+    if start is not None:
+        theta[place] = start[place]
+    elif is_guessed:
+        theta[place] = guessed_probit(first_pass, free[place])
+    alone = Probit(INDEX, _selection_rows, first_pass.products[INDEX] if is_guessed else None)
+    return alone.maximise(objective, pilot_of(objective, first_pass.rows), first_pass, free, theta, rough=False)
+
+
+def can_guess_probit(encoder: Encoder) -> bool:
+    """Whether the selection's cross-products show its columns' totals, over all of its rows."""
+    return encoder.designs[INDEX].has_intercept and not encoder.separations
 
 
 def guessed_probit(first_pass: FirstPass, free: Array) -> Array:
-    """The selection's coefficients from least squares on its sign, scaled as is right for normal regressors.
-
-    The design has an intercept, and the target of its cross-products is that sign.
-    """
+    """The selection's coefficients from least squares on its sign, scaled as is right for normal regressors."""
     totals, fit = as_dense(first_pass.products[INDEX][:1])[0], first_pass.least_squares(INDEX, free)
     means = totals / totals[0]
     threshold = special.ndtri(np.clip((1 + means[-1]) / 2, CERTAIN, 1 - CERTAIN))
@@ -125,3 +140,6 @@ def check_both_sides(counts: Counts) -> None:
     if counts.unselected in (0, counts.total):
         which = "No" if counts.unselected else "Every"
         raise EstimationError(f"{which} row passes the selection, so its equation cannot be estimated.")
+
+
+SELECTION = Probit(INDEX, _selection_rows)

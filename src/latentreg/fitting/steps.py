@@ -27,7 +27,7 @@ from latentreg.sample.limits import ClosenessLearned
 from latentreg.sample.recording import Censoring
 from latentreg.solve.blocks import Blocks, single_threaded_blas
 from latentreg.solve.linalg import as_dense
-from latentreg.solve.objective import Layout
+from latentreg.solve.objective import Layout, Part
 from latentreg.tables.table import ONE_BLOCK_ROWS, Source, Table
 from latentreg.variance.covariance import Covariance
 
@@ -218,15 +218,15 @@ def _explained_variance(model: Model, first_pass: FirstPass, theta: Array) -> fl
 def _typical_sigma(model: Model, first_pass: FirstPass, theta: Array) -> float:
     if SCALE not in model.encoder.designs:
         return np.nan
-    squares, weight = first_pass.batches.sum(partial(_squared_sigmas, model.layout, theta))
+    squares, weight = first_pass.parts.sum(partial(_squared_sigmas, model.layout, theta))
     return float(np.sqrt(squares / weight))
 
 
-def _squared_sigmas(layout: Layout, theta: Array, batch: Batch) -> Array:
+def _squared_sigmas(layout: Layout, theta: Array, parts: list[Part]) -> Array:
     """Their weighted sum, and the sum of the weights."""
     total = np.zeros(2)
-    for _, rows, equations in batch.pieces:
-        if SCALE in equations:
+    for _, rows in parts:
+        if SCALE in rows.designs:
             weights = np.ones(rows.count) if rows.weights is None else rows.weights
             total += [weights @ np.exp(2 * rows.designs[SCALE].predictor(theta[layout[SCALE]])), weights.sum()]
     return total

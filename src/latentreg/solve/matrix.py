@@ -15,6 +15,7 @@ from latentreg.arrays import Array, DenseOrSparse, PerRow
 
 LARGEST_DENSE_PRODUCT = 600**2  # cells; a larger cross-product of factors is sparse
 SYMMETRIC_CELLS = 20_000  # in a smaller block, the symmetric product saves less than its preparation costs
+TILE_CELLS, LEAST_TILE_ROWS = 160_000, 4_000  # enough work in each tile to hide Python's overhead
 
 
 @dataclass(slots=True)
@@ -48,6 +49,17 @@ def grouping_operator(codes: Array, groups: int, weights: Array | None) -> Dense
     rows = len(codes)
     entries = np.ones(rows) if weights is None else weights
     return sparse.csc_array((entries, codes, np.arange(rows + 1, dtype=codes.dtype)), shape=(groups, rows))
+
+
+def _tiled_cross(left: Array, scales: Array, right: Array | None) -> Array:
+    """(left * scales) right', or without `right` its product with itself. Each scaled tile stays in the cache."""
+    rows, total = max(TILE_CELLS // max(len(left), 1), LEAST_TILE_ROWS), None
+    for start in range(0, len(scales), rows):
+        tile = slice(start, start + rows)
+        scaled = left[:, tile] * scales[tile]
+        product = np.dot(scaled, scaled.T) if right is None else scaled @ right[:, tile].T  # dot would copy a slice
+        total = product if total is None else total + product
+    return np.asarray(total)
 
 
 @dataclass(slots=True)
@@ -132,13 +144,16 @@ class Matrix:
     def _dense_cross(self, other: "Matrix", weights: Array | None) -> DenseOrSparse:
         if weights is None:
             return np.dot(self.dense, other.dense.T)
-        if other is self and self.dense.size > SYMMETRIC_CELLS:
+        if self.dense.size <= SYMMETRIC_CELLS:
+            return np.dot(self.dense * weights, other.dense.T)
+        if other is self:
             # With weights of one sign, BLAS can use the symmetric product, which is half the work.
             sign = -1.0 if weights.max() <= 0 else 1.0 if weights.min() >= 0 else 0.0
             if sign:
-                scaled = self.dense * np.sqrt(sign * weights)
-                return sign * np.dot(scaled, scaled.T)
-        return np.dot(self.dense * weights, other.dense.T)
+                return sign * _tiled_cross(self.dense, np.sqrt(sign * weights), None)
+        if len(other.dense) < len(self.dense):
+            return _tiled_cross(other.dense, weights, self.dense).T
+        return _tiled_cross(self.dense, weights, other.dense)
 
     def bilinear(self, middle: Array, other: "Matrix") -> Array:
         """x' M z for each row."""

@@ -54,7 +54,7 @@ PILOT_TOLERANCE = 1e-4  # about the pilot's own sampling error
 PILOT_ITERATIONS = 30  # a pilot that needs more is in trouble, and no guide
 NEARBY = 1e-4  # within this decrement of its own point, a Hessian is right to about 1%
 GOOD_SHRINKAGE = 1e-3  # an old Hessian is worth keeping while each step shrinks the decrement by this
-CLOSE_ENOUGH = 1e-10  # from a Hessian this close to the maximum, the pilot can extrapolate to seven digits there
+CLOSE_ENOUGH = 3e-11  # from a Hessian this close to the maximum, the pilot can extrapolate to seven digits there
 PILOT_SHRINKAGE = 1e-2  # the pilot's own Hessian serves until then, if each step shrinks the decrement by this
 MOST_HESSIANS = 4  # a search that has needed so many is not routine, and stops economising
 

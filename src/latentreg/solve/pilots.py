@@ -1,8 +1,9 @@
 """Bringing a subsample's maximum closer to that of all rows, through the cross-products of all rows.
 
-A row's score in its mean is nearly proportional to its residual e, and its score in log sigma is nearly linear in e^2.
-The totals of X'e and e^2 are known for all rows, so most of the subsample's sampling error can be taken out, as in a
-survey's regression estimator. Likewise the information is nearly proportional to X'X. That saves a pass or two.
+A row's score in a linear predictor is nearly linear in that predictor and in its residual e, and its score in log sigma
+is nearly linear in e^2. The totals of these, times x, are known for all rows, so most of the subsample's sampling error
+can be taken out, as in a survey's regression estimator. Likewise the information is nearly proportional to X'X. That
+saves a pass or two.
 """
 
 from dataclasses import replace
@@ -10,37 +11,41 @@ from dataclasses import replace
 import numpy as np
 
 from latentreg.arrays import Array, DenseOrSparse
-from latentreg.likelihoods.location_scale import MEAN, SCALE
-from latentreg.solve.linalg import Cholesky, is_dense, submatrix
+from latentreg.likelihoods.location_scale import SCALE
+from latentreg.solve.linalg import Cholesky, independent_columns, is_dense, submatrix
 from latentreg.solve.newton import Maximum
 from latentreg.solve.objective import RowObjective, per_row, row_terms
 
 
-def sharpened(products: DenseOrSparse, origin: float, pilot: RowObjective, rough: Maximum, free: Array) -> Maximum:
+def sharpened(
+    equation: str, products: DenseOrSparse, origin: float, pilot: RowObjective, rough: Maximum, free: Array
+) -> Maximum:
     """`products` are those of [X, y - origin] over all rows. The first column of X must be an intercept."""
-    layout, place = pilot.layout, pilot.layout[MEAN]
+    layout, place = pilot.layout, pilot.layout[equation]
     if not is_dense(products) or not is_dense(rough.information):
         return rough
-    to_residual = np.append(-rough.theta[place], 1.0)
-    to_residual[0] += origin
+    # Three combinations of the columns: the constant, the residual and the predictor.
+    combinations = np.zeros((3, len(products)))
+    combinations[0, 0], combinations[2, :-1] = 1, rough.theta[place]
+    combinations[2, 0] -= origin
+    combinations[1], combinations[1, -1] = -combinations[2], 1
     missed, found = products.copy(), []
     for part in (part for parts in pilot.parts.collect() for part in parts):
         rows, terms = part.rows, row_terms(part, layout, rough.theta, hessian=True)
-        columns = rows.designs[MEAN].with_column(rows.recorded.point, origin)
+        columns = rows.designs[equation].with_column(rows.recorded.point, origin)
         missed -= pilot.factor * columns.cross(columns, rows.weights)
-        by_row = (terms.first[MEAN], terms.first[SCALE], terms.second[MEAN, MEAN])
+        by_row = (terms.first[equation], terms.first.get(SCALE, 0.0), terms.second[equation, equation])
         weights = per_row(1.0, rows.weights, rows.count)
-        found.append([columns.dot(to_residual), weights, *(per_row(term, None, rows.count) for term in by_row)])
-    residuals, weights, of_mean, of_scale, curvatures = np.concatenate(found, axis=1)
-    powers = np.array([np.ones(len(residuals)), residuals, residuals**2])
-    # The columns of each are what the subsample misses of the totals of x, and of x e.
-    with_columns = np.column_stack((missed[:-1, 0], missed[:-1] @ to_residual))
+        found.append([*map(columns.dot, combinations), weights, *(per_row(term, None, rows.count) for term in by_row)])
+    ones, residuals, predictors, weights, of_mean, of_scale, curvatures = np.concatenate(found, axis=1)
     gradient, information = np.zeros(layout.size), rough.information.copy()
     information[place, place] -= np.average(curvatures, weights=weights) * missed[:-1, :-1]
     try:
-        gradient[place] = with_columns @ _regression(of_mean, powers[:2], weights)
-        moments = [*with_columns[0], to_residual @ missed @ to_residual]
-        gradient[layout[SCALE].start] = moments @ _regression(of_scale, powers, weights)
+        gradient[place] = missed[:-1] @ combinations.T @ _fit(of_mean, [ones, residuals, predictors], weights)
+        if of_scale.any():
+            moments = combinations @ missed @ combinations.T  # what the subsample misses of their products' totals
+            powers = [ones, residuals, residuals**2]
+            gradient[layout[SCALE].start] = moments[(0, 0, 1), (0, 1, 1)] @ _fit(of_scale, powers, weights)
         theta = rough.theta.copy()
         theta[free] += Cholesky(submatrix(information, free)).solve(gradient[free])
     except np.linalg.LinAlgError:
@@ -48,6 +53,13 @@ def sharpened(products: DenseOrSparse, origin: float, pilot: RowObjective, rough
     return replace(rough, theta=theta, information=information)
 
 
-def _regression(values: Array, terms: Array, weights: Array) -> Array:
-    weighted = terms * weights
-    return Cholesky(np.dot(weighted, terms.T)).solve(np.dot(weighted, values))
+def _fit(values: Array, terms: list[Array], weights: Array) -> Array:
+    weighted = np.array(terms) * weights
+    return least_squares(np.dot(weighted, np.transpose(terms)), np.dot(weighted, values))
+
+
+def least_squares(gram: Array, totals: Array) -> Array:
+    """The coefficients from X'X and X'y, with 0 for any collinear column."""
+    coefficients, kept = np.zeros(len(totals)), independent_columns(gram)
+    coefficients[kept] = Cholesky(submatrix(gram, kept)).solve(totals[kept])
+    return coefficients

@@ -22,10 +22,11 @@ from latentreg.likelihoods.joint import Regime
 from latentreg.likelihoods.outcome import Outcome
 from latentreg.likelihoods.selection import INDEX, probit, selection_sign
 from latentreg.solve.blocks import add
-from latentreg.solve.linalg import Cholesky, independent_columns, submatrix
+from latentreg.solve.linalg import Cholesky, submatrix
 from latentreg.solve.matrix import Matrix
 from latentreg.solve.newton import Maximum
 from latentreg.solve.objective import Evaluation, Layout, Part, RowObjective, Sums, chain_rule, row_terms
+from latentreg.solve.pilots import least_squares
 
 COLUMNS = "columns"  # the name of the design that holds v
 
@@ -186,7 +187,7 @@ class SelectedRows(RowObjective):
         probits, others = self.parts.sum(partial(_block_sums, layout, theta, phis, hessian))
         for kind, (gram, missed) in self.missed.items():
             own, slopes, bends = probits[kind]
-            slopes = slopes + missed @ _regression(gram, slopes)
+            slopes = slopes + missed @ least_squares(gram, slopes)
             probits[kind] = own, slopes, bends + missed * (bends[0, 0] / gram[0, 0])
         if others is None:
             total = Evaluation(0.0, np.zeros(layout.size), np.zeros((layout.size,) * 2) if hessian else None)
@@ -231,9 +232,3 @@ class SelectedRows(RowObjective):
                 information[at] -= row
                 information[:, at] -= row
         return float(value - np.dot(psi, pull) / 2 - weight * (theta[scale] + LOG_ROOT_TWO_PI))
-
-
-def _regression(gram: Array, totals: Array) -> Array:
-    coefficients, kept = np.zeros(len(totals)), independent_columns(gram)
-    coefficients[kept] = Cholesky(submatrix(gram, kept)).solve(totals[kept])
-    return coefficients

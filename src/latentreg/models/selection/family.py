@@ -14,7 +14,7 @@ from latentreg.fitting.maxima.peaks import NEGLIGIBLE, Branch
 from latentreg.fitting.model import Hypothesis, Model
 from latentreg.fitting.parameterised import Range
 from latentreg.fitting.predictive import RowLimits
-from latentreg.fitting.probit import Probit, Sided, check_both_sides, guessed_probit
+from latentreg.fitting.probit import Probit, Sided, can_guess_probit, check_both_sides, guessed_probit
 from latentreg.fitting.solution import Separated, Solution
 from latentreg.fitting.wording import BRACKETED, Wording
 from latentreg.formula.design import Design
@@ -206,7 +206,7 @@ class SelectionFamily(Model):
             return Solution(found.theta, found.value, found.information, free)
         pilot = pilot_of(objective, first_pass.rows, max(PILOT_ROWS, int(PILOT_SHARE * first_pass.rows)))
         nearest, start = self.maximum == "nearest", np.zeros(len(free))
-        is_guessed = self.encoder.designs[INDEX].has_intercept and not self.encoder.separations
+        is_guessed = can_guess_probit(self.encoder)
         if is_guessed:
             start[self.layout[INDEX]] = guessed_probit(first_pass, free[self.layout[INDEX]])
         fit_probit = partial(self._probit, objective, pilot, first_pass, free)
@@ -216,9 +216,7 @@ class SelectionFamily(Model):
         over_rho = RhoSearch(objective, pilot, search, first_pass.counts.total, self.regimes)
         peaks = over_rho.peaks(start)
         if any(isinstance(end, NoMaximum) for end in peaks.ends):
-            fit_probit(
-                np.zeros(len(free))
-            )  # which raises, if the cause is a term that predicts the selection perfectly
+            fit_probit(np.zeros(len(free)))  # which raises, if a term predicts the selection perfectly
         if nearest:
             chosen = search.attempt(objective, self.start_for_nearest(objective, first_pass, free, start), pilot)
         else:

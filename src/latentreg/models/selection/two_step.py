@@ -8,7 +8,7 @@ import numpy as np
 from latentreg.arrays import Array, PerRow
 from latentreg.errors import DataError
 from latentreg.fitting.model import Hypothesis, Model
-from latentreg.fitting.probit import SELECTION
+from latentreg.fitting.probit import selection_alone
 from latentreg.fitting.solution import Solution
 from latentreg.likelihoods.derivatives import Predictors
 from latentreg.likelihoods.location_scale import MEAN, SCALE
@@ -18,7 +18,6 @@ from latentreg.models.selection.heckman import Heckman
 from latentreg.models.selection.mills_step import mills_step
 from latentreg.sample.first_pass import FirstPass
 from latentreg.solve.linalg import as_dense
-from latentreg.solve.newton import pilot_of
 from latentreg.solve.objective import Part, RowObjective, Rows
 from latentreg.solve.two_step import BothSteps, TwoStepBread
 
@@ -71,18 +70,10 @@ class HeckmanTwoStep(Heckman):
         self.checked().check_both_sides(first_pass)  # marks in the outcome's cells are known only now
         layout = self.layout
         objective = RowObjective(layout, first_pass.parts)
-        theta = np.zeros(len(free)) if start is None else start * layout.mask(INDEX)
-        first = SELECTION.maximise(
-            objective, pilot_of(objective, first_pass.rows), first_pass, free, theta, rough=False
-        )
+        first = selection_alone(self.encoder, objective, first_pass, free, start)
         early, late = free & layout.mask(INDEX), free & layout.mask(MEAN, LAMBDA)
-        second = mills_step(
-            layout,
-            first_pass.parts,
-            first_pass,
-            free,
-            first.theta + self.least_squares_start(first_pass, free) * layout.mask(MEAN),
-        )
+        without_ratio = first.theta + self.least_squares_start(first_pass, free) * layout.mask(MEAN)
+        second = mills_step(layout, first_pass.parts, first_pass, free, without_ratio)
         theta, variance, notes = second.theta, second.variance, self.notes()
         if second.slope**2 > variance:
             notes.append(
@@ -92,10 +83,8 @@ class HeckmanTwoStep(Heckman):
             variance = second.slope**2
         theta[layout[SCALE]] = np.log(variance) / 2
         # The variance of each step's equations. The second's is sigma^2 X'X - lambda^2 X' diag(delta) X.
-        meat = as_dense(variance * second.information) * np.outer(late, late) - second.slope**2 * as_dense(
-            second.shrinkage
-        )
-        meat += as_dense(first.information)
+        meat = variance * as_dense(second.information) * np.outer(late, late)
+        meat += as_dense(first.information) - second.slope**2 * as_dense(second.shrinkage)
         bread = TwoStepBread(first.information, second.information, early, late)
         return Solution(theta, np.nan, None, early | late, notes, bread, meat)
 
