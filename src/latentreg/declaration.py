@@ -4,6 +4,7 @@ import inspect
 import textwrap
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -50,7 +51,7 @@ class Declaration:
     flags: str  # an example of the command line's
     options: dict[str, Option]
 
-    @property
+    @cached_property
     def model_class(self) -> "type[Model]":
         if not isinstance(self.model, str):
             return self.model

@@ -1,6 +1,6 @@
 """From a model's name, a formula and options to a `Model`."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -43,7 +43,10 @@ class Request:
 
     def with_columns(self, source: Source) -> tuple["Request", Source]:
         """The source with a column for each array and expression among the options, and the request that names them."""
-        source, named = attach_arrays(source, self.per_row_options)
+        per_row = self.per_row_options
+        if all(isinstance(value, float | int) for value in per_row.values()) and not self.expressions:
+            return self, source
+        source, named = attach_arrays(source, per_row)
         # An offset belongs to its equation, where its variables can be set and varied like any others.
         texts = [value for name, value in named.items() if name != "offset"]
         expressions = self.expressions | expressions_among(texts, source)
@@ -54,8 +57,7 @@ def specify(request: Request, columns: Collection[str]) -> tuple[Model, Variance
     declaration, options = declared(request.command), request.options
     declaration.check(options)
     kind, sampling, offset = declaration.model_class, sampling_of(options, columns), _offset(request, columns)
-    taken = {*sampling.columns, *_columns_of_options(request), *(offset.variables if offset else ())}
-    formula = parse(request.formula, (name for name in columns if name not in taken))  # a dot stands for the rest
+    formula = parse(request.formula, _columns_without_roles(request, columns, sampling, offset))
     if not 1 <= len(formula.left) <= len(kind.outcome_names):
         shape = f"{' + '.join(kind.outcome_names)} ~ x"
         raise DataError(f'lr.{request.command} needs a formula of the form "{shape}", not {request.formula!r}.')
@@ -96,11 +98,14 @@ def _absorbing(model: Model, command: str, factors: tuple[tuple[str, ...], ...])
     return replace(model, encoder=replace(model.encoder, absorbed=Absorbed(tuple(map(AbsorbedFactor, factors)))))
 
 
-def _columns_of_options(request: Request) -> set[str]:
-    """Those with a role of their own. A variable in the condition for a subset can still be a regressor."""
-    names = {value for value in request.per_row_options.values() if isinstance(value, str)}
+def _columns_without_roles(
+    request: Request, columns: Collection[str], sampling: Sampling, offset: Expression | None
+) -> Iterator[str]:
+    """What a dot in the formula stands for. A variable in the condition for a subset can still be a regressor."""
+    taken = {*sampling.columns, *(value for value in request.per_row_options.values() if isinstance(value, str))}
     expressions = [each for text, each in request.expressions.items() if text != request.options.get("subset")]
-    return names | {name for expression in expressions for name in expression.variables}
+    taken.update(name for each in (*expressions, offset) if each is not None for name in each.variables)
+    yield from (name for name in columns if name not in taken)
 
 
 def _offset(request: Request, columns: Collection[str]) -> Expression | None:

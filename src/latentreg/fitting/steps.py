@@ -9,7 +9,6 @@ import numpy as np
 from latentreg.arrays import Array
 from latentreg.checks.limits import check_limits, implied_limits
 from latentreg.errors import DataError, EstimationError
-from latentreg.fitting.absorbed.steps import estimate_absorbed
 from latentreg.fitting.conditioning import better_conditioned
 from latentreg.fitting.estimate import Estimate
 from latentreg.fitting.mixed.known import KeptGroups
@@ -87,6 +86,8 @@ def _estimate(model: Model, source: Source, batches: Blocks[Batch], choice: Vari
     model, whole = _conditioned(model, source, whole)
     limits, unknown_limits = implied_limits(model.encoder, source)
     if model.absorbed:
+        from latentreg.fitting.absorbed.steps import estimate_absorbed
+
         model, found = estimate_absorbed(model, source, whole, choice)
         return model, replace(found, limits=limits, unknown_limits=unknown_limits, fit_notes=notes + found.fit_notes)
     independent = model.independent(whole)

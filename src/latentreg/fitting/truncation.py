@@ -14,6 +14,8 @@ AnyRule = TypeVar("AnyRule", bound=Censoring | Intervals)
 def with_truncation(rule: AnyRule, spec: Specification) -> AnyRule:
     """The rule, for a sample that lacks the rows beyond the limits that the options give."""
     below, above = (spec.options.get(name) for name in TRUNCATION_NAMES.values())
+    if below is None and above is None:
+        return rule
     truncation = Limits.of(below, above, TRUNCATION_NAMES)
     if not truncation:
         return rule

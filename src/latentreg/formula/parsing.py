@@ -135,7 +135,7 @@ def _absorbed_factors(text: str) -> tuple[tuple[str, ...], ...]:
 
 
 def has_dot(text: str) -> bool:
-    return _DOT.search(text) is not None
+    return "." in text and _DOT.search(text) is not None
 
 
 @lru_cache(maxsize=256)

@@ -234,7 +234,7 @@ class Censoring(Rule):
                 censored = censored if marks is None else (censored & (marks == 0)) | marked
             else:
                 continue
-            if direction == RIGHT and np.count_nonzero(both := censored & (side != 0)):
+            if direction == RIGHT and np.count_nonzero(side) and (both := censored & (side != 0)).any():
                 raise DataError(f"The outcome is censored on both sides in {table.row(both)}.")
             side += censored.view(np.int8) * np.int8(direction)
             if limit is not None:

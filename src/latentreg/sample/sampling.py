@@ -1,6 +1,7 @@
 """How the rows were sampled: weights, clusters, strata and groups."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -42,7 +43,7 @@ class Sampling:
         """The ids of what was sampled. Rows that share random effects are the least that a cluster can be."""
         return self.clusters or ((self.group,) if self.group else ())
 
-    @property
+    @cached_property
     def identifiers(self) -> tuple[str, ...]:
         return tuple(name for name in (*self.clusters, self.strata, *self.group_columns) if name is not None)
 

@@ -59,7 +59,7 @@ def find_separation(
     """
     variation = gram.diagonal()
     pinned = independent_columns(pinning_gram, np.where(free, variation, np.inf))
-    if pinned.sum() == free.sum():
+    if np.count_nonzero(pinned) == np.count_nonzero(free):
         return None
     from scipy.optimize import linprog
 
