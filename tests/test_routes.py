@@ -11,20 +11,25 @@ from support import assert_same_fit, base
 import latentreg as lr
 from latentreg.grouped import fitting as grouped
 from latentreg.models.tobit import Tobit
-from latentreg.solve import objective
+from latentreg.solve import normal_tobit, objective
 from latentreg.solve.linalg import Cholesky
 
 
 @pytest.fixture
 def evaluated(monkeypatch):
     """The number of rows in each evaluation of a likelihood."""
-    counts, row_terms = [], objective.row_terms
+    counts, row_terms, probit_sums = [], objective.row_terms, normal_tobit.probit_sums
 
     def counting(part, *arguments):
         counts.append(part.rows.count)
         return row_terms(part, *arguments)
 
+    def counting_censored(design, *arguments):
+        counts.append(len(design))
+        return probit_sums(design, *arguments)
+
     monkeypatch.setattr(objective, "row_terms", counting)
+    monkeypatch.setattr(normal_tobit, "probit_sums", counting_censored)
     return counts
 
 

@@ -25,14 +25,12 @@ class Estimates:
     @property
     def params(self) -> pd.Series:
         """The outcome equation's coefficients."""
-        parameters = self._fitted.parameters
-        return parameters.series(parameters.estimates, "estimate")
+        return self._fitted.parameters.outcome_estimates()
 
     @property
     def std_errors(self) -> pd.Series:
         """The standard errors of `params`."""
-        parameters = self._fitted.parameters
-        return parameters.series(parameters.std_errors, "std_error")
+        return self._fitted.parameters.outcome_std_errors()
 
     @property
     def pvalues(self) -> pd.Series:

@@ -85,11 +85,13 @@ class Location(Model):
 
     def _one_sided(self, rows: Rows) -> list[Part]:
         """The rows with an open end, as a probit on [X, limit]: see `NormalTobit`."""
-        chosen = np.flatnonzero(rows.recorded.side != 0)
+        if not isinstance(side := rows.recorded.side, np.ndarray):
+            return []
+        (chosen,) = (side != 0).nonzero()
         if not len(chosen):
             return []
         design = rows.designs[MEAN].with_column(rows.recorded.point, self.encoder.outcome_origin).take(chosen)
-        recorded = Outcome(design.dense[-1], passed=rows.recorded.side[chosen].astype(float))
+        recorded = Outcome(design.dense[-1], passed=side[chosen].astype(float))
         return [Part(probit, Rows(len(chosen), {INDEX: design}, recorded, taken(rows.weights, chosen)))]
 
     @property

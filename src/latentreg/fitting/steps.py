@@ -1,5 +1,6 @@
 """The steps that every fit takes: read, count, check, solve, and measure the uncertainty."""
 
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -28,10 +29,8 @@ from latentreg.solve.blocks import Blocks, single_threaded_blas
 from latentreg.solve.linalg import as_dense
 from latentreg.solve.objective import Layout, Part
 from latentreg.tables.table import ONE_BLOCK_ROWS, Source, Table
-from latentreg.variance.covariance import Covariance
 
 WIDE = 1_000  # with this many parameters, their own algebra is worth BLAS's threads
-NO_COVARIANCE = Covariance(np.empty((0, 0)), "none", "not computed")
 
 
 def estimate(model: Model, source: Source, choice: VarianceChoice) -> tuple[Model, Estimate]:
@@ -97,10 +96,9 @@ def _estimate(model: Model, source: Source, batches: Blocks[Batch], choice: Vari
     least_squares[0] += model.encoder.outcome_origin
     separated = first_pass.counts.left_out.get(PERFECTLY_PREDICTED, 0)
     per_weight = first_pass.counts.total / first_pass.size  # sampling weights count as if they averaged 1
-    found = Estimate(
-        theta=solution.theta,
+    complete = partial(
+        Estimate,
         maximum=solution.theta,
-        covariance=NO_COVARIANCE,
         free=solution.free,
         omitted=~independent,
         unbounded=unbounded,
@@ -119,28 +117,34 @@ def _estimate(model: Model, source: Source, batches: Blocks[Batch], choice: Vari
         integration=solution.integration,
         solution=solution,
     )
-    return model, _with_uncertainty(found, model, source, first_pass, choice)
+    return model, _with_uncertainty(complete, solution, model, source, first_pass, choice)
 
 
 def with_other_covariance(found: Estimate, model: Model, source: Source, choice: VarianceChoice) -> Estimate:
     """The same estimates, for a model that differs from theirs only in its clusters, strata or replicate weights."""
     if model.absorbed:  # the effects' own information is not kept
         return estimate(model, source, choice)[1]
+    assert found.solution is not None
     source.require(model.encoder.columns)
     source = arranged(model, source)
     with np.errstate(all="ignore"):
-        return _with_uncertainty(found, model, source, model.first_pass(model.encoder.batches(source)), choice)
+        first_pass = model.first_pass(model.encoder.batches(source))
+        return _with_uncertainty(partial(replace, found), found.solution, model, source, first_pass, choice)
 
 
 def _with_uncertainty(
-    found: Estimate, model: Model, source: Source, first_pass: FirstPass, choice: VarianceChoice
+    complete: Callable[..., Estimate],
+    solution: Solution,
+    model: Model,
+    source: Source,
+    first_pass: FirstPass,
+    choice: VarianceChoice,
 ) -> Estimate:
-    assert found.solution is not None
-    uncertainty = estimate_uncertainty(model, source, first_pass, found.solution, choice)
-    solved = Solved(model, first_pass, found.free, uncertainty.theta, uncertainty.covariance)
+    """`complete` makes the estimate from those of its fields that depend on the choice of variance."""
+    uncertainty = estimate_uncertainty(model, source, first_pass, solution, choice)
+    solved = Solved(model, first_pass, solution.free, uncertainty.theta, uncertainty.covariance)
     identification, cautions = model.identification(solved, partial(_solve_other, source, choice), choice.small_sample)
-    return replace(
-        found,
+    return complete(
         theta=uncertainty.theta,
         group_estimates=KeptGroups(),
         covariance=uncertainty.covariance,

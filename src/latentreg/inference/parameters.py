@@ -1,6 +1,7 @@
 """The parameters as they are reported, with their standard errors."""
 
 from functools import cached_property, lru_cache
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -51,40 +52,79 @@ class Parameters:
 
     def __init__(self, model: Model, estimate: Estimate) -> None:
         self._model, self._estimate = model, estimate
-        layout, covariance = model.layout, estimate.covariance
-        self.equations: list[str] = []
-        self.terms: list[str] = []
+        self._labelled: list[tuple[str, list[str]]] = []  # each equation's label and terms
         positions: list[int] = []
+        of_outcome = 0
         for name in model.reported_equations:
-            design, place = model.encoder.designs[name], layout[name]
-            shown = [at for at, is_omitted in enumerate(estimate.omitted[place].tolist()) if not is_omitted]
-            self.equations += [model.label(name)] * len(shown)
-            self.terms += [design.names[at] for at in shown]
-            positions += [place.start + at for at in shown]
-        self.positions = np.array(positions, dtype=int)
-        auxiliary, self._auxiliary_gradients = self._auxiliary(estimate.theta)
-        self.equations += [equation for equation, _ in auxiliary]
-        self.terms += [term for _, term in auxiliary]
-        self.outcome = slice(0, sum(self.equations.count(model.label(name)) for name in model.outcome_equations))
-        # An unbounded coefficient has an arbitrary value here. It cancels from any combination that is determined.
-        self.solution: Array = np.concatenate((model.natural(estimate.theta)[self.positions], list(auxiliary.values())))
-        unbounded = np.concatenate((estimate.unbounded[self.positions], np.zeros(len(auxiliary), dtype=bool)))
-        self.estimates: Array = np.where(unbounded, np.nan, self.solution)
-        self.std_errors: Array = np.where(unbounded, np.nan, covariance.std_errors(self._forms))
-        self.df: PerRow = covariance.degrees_of_freedom(self._forms)
+            names, place = model.encoder.designs[name].names, model.layout[name]
+            is_shown = (~estimate.omitted[place]).tolist()
+            self._labelled.append((model.label(name), list(compress(names, is_shown))))
+            positions += compress(range(place.start, place.stop), is_shown)
+            if name in model.outcome_equations:
+                of_outcome = len(positions)
+        self.positions, self.outcome = np.array(positions, dtype=int), slice(0, of_outcome)
+
+    @cached_property
+    def _at_estimate(self) -> tuple[dict[tuple[str, str], float], Array]:
+        """The auxiliary parameters, with their gradients."""
+        return self._auxiliary(self._estimate.theta)
+
+    @cached_property
+    def equations(self) -> list[str]:
+        return [label for label, terms in self._labelled for _ in terms] + [label for label, _ in self._at_estimate[0]]
+
+    @cached_property
+    def terms(self) -> list[str]:
+        return [term for _, terms in self._labelled for term in terms] + [term for _, term in self._at_estimate[0]]
+
+    @cached_property
+    def solution(self) -> Array:
+        """An unbounded coefficient has an arbitrary value here. It cancels from any combination that is determined."""
+        return np.concatenate((self._coefficients(), list(self._at_estimate[0].values())))
+
+    @cached_property
+    def estimates(self) -> Array:
+        return self._where_bounded(self.solution.copy())
+
+    @cached_property
+    def std_errors(self) -> Array:
+        return self._where_bounded(self._estimate.covariance.std_errors(self._forms))
+
+    @cached_property
+    def df(self) -> PerRow:
+        return self._estimate.covariance.degrees_of_freedom(self._forms)
+
+    # Loops of small fits read only these two, which need none of the auxiliary parameters' work.
+
+    def outcome_estimates(self) -> pd.Series:
+        return self.series(self._where_bounded(self._coefficients()), "estimate")
+
+    def outcome_std_errors(self) -> pd.Series:
+        errors = self._estimate.covariance.std_errors(self._forms_of_coefficients)
+        return self.series(self._where_bounded(errors), "std_error")
+
+    def _coefficients(self) -> Array:
+        return np.asarray(self._model.natural(self._estimate.theta)[self.positions])
+
+    def _where_bounded(self, values: Array) -> Array:
+        values[: len(self.positions)][self._estimate.unbounded[self.positions]] = np.nan
+        return values
 
     def _forms(self, matrix: Array) -> Array:
-        """The diagonal of J M J', which usually needs no J: only the intercepts differ from the estimated terms."""
-        designs, layout = self._model.encoder.designs, self._model.layout
-        if any(design.basis is not None for design in designs.values()):
-            return forms_of(self.jacobian)(matrix)
-        diagonal = matrix.diagonal().copy()
-        for name, design in designs.items():
+        """The diagonal of J M J'."""
+        return np.concatenate((self._forms_of_coefficients(matrix), forms_of(self._at_estimate[1])(matrix)))
+
+    def _forms_of_coefficients(self, matrix: Array) -> Array:
+        """These usually need no J: only the intercepts differ from the estimated terms."""
+        layout, diagonal = self._model.layout, matrix.diagonal().copy()
+        for name, design in self._model.encoder.designs.items():
+            if design.basis is not None:
+                return forms_of(self._model.to_natural[self.positions])(matrix)
             if design.origin is not None:
-                intercept = -design.origin
+                intercept, place = -design.origin, layout[name]
                 intercept[0] = 1
-                diagonal[layout[name].start] = intercept @ matrix[layout[name], layout[name]] @ intercept
-        return np.concatenate((diagonal[self.positions], forms_of(self._auxiliary_gradients)(matrix)))
+                diagonal[place.start] = intercept.dot(matrix[place, place]).dot(intercept)
+        return np.asarray(diagonal[self.positions])
 
     def _auxiliary(self, theta: Array) -> tuple[dict[tuple[str, str], float], Array]:
         model = self._model
@@ -105,7 +145,7 @@ class Parameters:
     @cached_property
     def jacobian(self) -> DenseOrSparse:
         """The derivatives of the reported parameters in the estimated ones."""
-        pieces = (self._model.to_natural[self.positions], sparse.csr_array(self._auxiliary_gradients))
+        pieces = (self._model.to_natural[self.positions], sparse.csr_array(self._at_estimate[1]))
         return sparse.vstack(pieces, format="csr")
 
     def covariance(self, rows: Array | slice = slice(None)) -> Array:
@@ -180,7 +220,9 @@ class Parameters:
     @property
     def outcome_terms(self) -> list[str]:
         """With two outcome equations, each name says which: `outcome 1.educ`."""
-        return (self.terms if len(self._model.outcome_equations) == 1 else self.labels)[self.outcome]
+        if len(self._model.outcome_equations) > 1:
+            return self.labels[self.outcome]
+        return list(self._labelled[0][1])
 
     def series(self, values: Array, name: str) -> pd.Series:
         return pd.Series(

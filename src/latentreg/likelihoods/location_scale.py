@@ -66,8 +66,8 @@ def exact_or_beyond(law: Law, recorded: Outcome, mu: PerRow, log_sigma: PerRow, 
     value, slope, curvature = law.density(z)
     value = value - log_sigma
     censored, signs, is_exact = recorded.open_ends
-    if hessian:
-        curvature = curvature + np.zeros(z.shape)
+    if hessian and not isinstance(curvature, np.ndarray):
+        curvature = np.full(z.shape, curvature)
     # The lower tail of Z is the upper tail of -Z. A symmetric law serves both sides in one call.
     tails: list[tuple[Law, Array, PerRow]] = [(law, censored, signs)]
     if law.mirror is not law:

@@ -14,7 +14,7 @@ class OpenEnds(NamedTuple):
 
     rows: Array
     signs: Array  # their sides, as floats
-    is_closed: Array  # a mask of the other rows
+    is_closed: Array  # 1.0 in the other rows, and 0.0 in these
 
 
 @dataclass(slots=True)
@@ -36,7 +36,7 @@ class Outcome:
         """For a `side` in each row. They are found once, and serve every step of a search."""
         if self._open_ends is None:
             (rows,) = (self.side != 0).nonzero()
-            self._open_ends = OpenEnds(rows, self.side[rows].astype(float), self.side == 0)
+            self._open_ends = OpenEnds(rows, self.side[rows].astype(float), (self.side == 0).astype(float))
         return self._open_ends
 
     @property

@@ -10,6 +10,7 @@ the whole is concave.
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 from scipy import sparse
@@ -17,9 +18,18 @@ from scipy import sparse
 from latentreg.arrays import Array, DenseOrSparse
 from latentreg.families.laws import LOG_ROOT_TWO_PI
 from latentreg.likelihoods.selection import INDEX
+from latentreg.solve.blocks import add
 from latentreg.solve.linalg import is_dense
 from latentreg.solve.newton import Maximum, Search, pilot_of
-from latentreg.solve.objective import Evaluation, RowObjective
+from latentreg.solve.objective import Evaluation, Part, RowObjective
+from latentreg.solve.probit_sums import ProbitSums, probit_sums
+
+
+def _censored_sums(phi: Array, hessian: bool, parts: list[Part]) -> ProbitSums | None:
+    total = None
+    for _, rows in parts:
+        total = add(total, probit_sums(rows.designs[INDEX], rows.recorded.passed, rows.weights, phi, hessian))
+    return total
 
 
 @dataclass
@@ -35,15 +45,16 @@ class NormalTobit:
         pull = self.exact_gram.dot(phi)
         value = self.exact_weight * (math.log(precision) - LOG_ROOT_TWO_PI) - phi.dot(pull) / 2
         gradient = -pull
-        information: DenseOrSparse = self.exact_gram.copy() if hessian else None
+        information: DenseOrSparse = self.exact_gram if hessian else None
+        if (censored := self.censored.parts.sum(partial(_censored_sums, phi, hessian))) is not None:
+            (own, slopes, bends), factor = censored, self.censored.factor
+            value, gradient = value + factor * own, gradient + factor * slopes
+            information = information + factor * bends if hessian else None
+        elif hessian:
+            information = information.copy()
         gradient[-1] -= self.exact_weight / precision
-        if information is not None:
+        if hessian:
             information[-1, -1] += self.exact_weight / precision**2
-        # With one predictor, the sums are already the whole gradient and Hessian.
-        if sums := self.censored.sums(phi, hessian):
-            factor = self.censored.factor
-            value, gradient = value + factor * sums["value"], gradient + factor * sums[INDEX]
-            information = information - factor * sums[INDEX, INDEX] if hessian else None
         return Evaluation(value, gradient, information)
 
     def maximise(self, start: Array, search: Search, censored_rows: float) -> Maximum:

@@ -15,6 +15,7 @@ from latentreg.solve.blocks import Blocks, LocalBlocks, add
 from latentreg.solve.linalg import is_dense
 from latentreg.solve.matrix import Matrix
 
+_total = np.add.reduce  # the same as `sum`, in half the time on a few rows
 Sums = dict[Any, Any]  # a gradient piece for each predictor, and a matrix piece for each pair
 
 
@@ -143,10 +144,10 @@ def per_row(term: PerRow, weights: Array | None, count: int) -> Array:
 
 def chain_rule(terms: Derivatives, designs: Mapping[str, Matrix], weights: Array | None, count: int) -> Sums:
     """Sum over rows: X' d for each first derivative d, and X' diag(h) Z for each second derivative h."""
-    sums: Sums = {"value": per_row(terms.value, weights, count).sum()}
+    sums: Sums = {"value": _total(per_row(terms.value, weights, count))}
     for name, term in terms.first.items():
         term = per_row(term, weights, count)
-        sums[name] = designs[name].total(term) if name in designs else term.sum()
+        sums[name] = designs[name].total(term) if name in designs else _total(term)
     for (one, other), term in terms.second.items():
         left, right = designs.get(one), designs.get(other)
         if left is not None and right is not None:
@@ -159,7 +160,7 @@ def chain_rule(terms: Derivatives, designs: Mapping[str, Matrix], weights: Array
         if left is not None:
             sums[one, other] = left.total(term)[:, None]
         else:
-            sums[one, other] = term.sum(keepdims=True)[None] if right is None else right.total(term)[None]
+            sums[one, other] = _total(term, keepdims=True)[None] if right is None else right.total(term)[None]
     return sums
 
 
@@ -204,8 +205,10 @@ class RowObjective:
 
     def __call__(self, theta: Array, hessian: bool) -> Evaluation:
         sums = self.sums(theta, hessian)
-        information = self.layout.matrix(sums) * -self.factor if hessian else None
-        return Evaluation(sums.get("value", 0.0) * self.factor, self.layout.vector(sums) * self.factor, information)
+        value, gradient = sums.get("value", 0.0), self.layout.vector(sums)
+        if self.factor != 1:
+            value, gradient = value * self.factor, gradient * self.factor
+        return Evaluation(value, gradient, self.layout.matrix(sums) * -self.factor if hessian else None)
 
     def least_predictor(self, equation: str, theta: Array) -> float:
         """The lowest value of an equation's predictor in any row."""

@@ -11,12 +11,12 @@ where G is the sum of v v'. A pass over the rows is then one probit, however man
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from latentreg.arrays import Array
-from latentreg.families.laws import LOG_ROOT_TWO_PI, NORMAL
+from latentreg.families.laws import LOG_ROOT_TWO_PI
 from latentreg.likelihoods.derivatives import Derivatives, Predictors
 from latentreg.likelihoods.joint import Regime
 from latentreg.likelihoods.outcome import Outcome
@@ -27,6 +27,7 @@ from latentreg.solve.matrix import Matrix
 from latentreg.solve.newton import Maximum
 from latentreg.solve.objective import Evaluation, Layout, Part, RowObjective, Sums, chain_rule, row_terms
 from latentreg.solve.pilots import least_squares
+from latentreg.solve.probit_sums import ProbitSums, probit_sums
 
 COLUMNS = "columns"  # the name of the design that holds v
 
@@ -84,12 +85,9 @@ class SharedColumns:
         return Matrix(merged.dense[:count], width, merged.positions[:count], indicators)
 
 
-_ProbitSums = tuple[float, Array, Any]  # the value, the gradient in phi, and any information
-
-
 def _block_sums(
     layout: Layout, theta: Array, phis: dict[Linear, Array], hessian: bool, parts: Sequence[Part]
-) -> tuple[dict[Linear, _ProbitSums], Sums | None]:
+) -> tuple[dict[Linear, ProbitSums], Sums | None]:
     """The probits' sums, and the usual ones over any other rows."""
     probits, others = {}, None
     for part in parts:
@@ -98,13 +96,8 @@ def _block_sums(
             terms = row_terms(part, layout, theta, hessian)
             others = add(others, chain_rule(terms, rows.designs, rows.weights, rows.count))
             continue
-        design, weights, sign = rows.designs[COLUMNS], rows.weights, selection_sign(rows.recorded)
-        is_per_row = isinstance(sign, np.ndarray)
-        against = design.dot(-phis[likelihood]) * sign if is_per_row else design.dot(phis[likelihood] * -sign)
-        logs, hazard = NORMAL.tail(against)
-        value, slope = (logs.sum(), hazard) if weights is None else (np.dot(logs, weights), hazard * weights)
-        gradient = design.total(slope * sign) if is_per_row else design.total(slope) * sign
-        probits[likelihood] = value, gradient, design.cross(design, slope * (hazard - against)) if hessian else None
+        sign = selection_sign(rows.recorded)
+        probits[likelihood] = probit_sums(rows.designs[COLUMNS], sign, rows.weights, phis[likelihood], hessian)
     return probits, others
 
 
@@ -207,7 +200,7 @@ class SelectedRows(RowObjective):
         return Evaluation(value * self.factor, gradient * self.factor, information * self.factor if hessian else None)
 
     def _add_regime(
-        self, places: _Places, theta: Array, gamma: Array, psi: Array, sums: _ProbitSums, total: Evaluation
+        self, places: _Places, theta: Array, gamma: Array, psi: Array, sums: ProbitSums, total: Evaluation
     ) -> float:
         """Add the derivatives of a regime's probit, by the chain rule, and of its density. Return their value."""
         (kind, scale, rho, of_mean), (value, slopes, bends), (_, gradient, information) = places, sums, total
