@@ -16,13 +16,15 @@ from latentreg.io.quotes import Splitter, line_end, mended
 from latentreg.io.sheets import (
     HEAD_ROWS,
     Header,
+    Score,
     Sheet,
     blank_rows,
     columns_to_read,
     decimal_marks,
-    filled,
+    find_header,
     footer_length,
     header_score,
+    is_blank,
     is_text,
 )
 from latentreg.io.wanted import Role, Wanted
@@ -53,6 +55,19 @@ def read_delimited(
     return sheet
 
 
+def _header_line(lines: list[bytes], wanted: Wanted, delimiter: str | None) -> tuple[int, Splitter]:
+    """The number of the header's line, and the splitter under which it is one."""
+    splitters = [Splitter(mark) for mark in delimiter or DELIMITERS]
+
+    def scores(at: int) -> list[Score]:
+        return [header_score(splitter.cells(lines[at]), wanted) for splitter in splitters]
+
+    best, at = find_header([line.decode(errors="replace") for line in lines], lambda at: max(scores(at)), wanted)
+    if best == (0, 0):
+        raise DataError("The file is empty.")
+    return at, splitters[scores(at).index(best)]
+
+
 class _Reader:
     """A file's text, with its header and delimiter found from the names that the model needs."""
 
@@ -60,17 +75,13 @@ class _Reader:
         if b"\0" in text[:_HEAD]:
             raise DataError(f"The file is not plain text. {_NAME_THE_ENCODING}")
         lines = text[:_HEAD].splitlines(keepends=True)[:HEAD_ROWS]
-        splitters = [Splitter(mark) for mark in delimiter or DELIMITERS]
-        candidates = [(at, splitter) for at in range(len(lines)) for splitter in splitters]
-        scores = [header_score(splitter.cells(lines[at]), wanted) for at, splitter in candidates]
-        if max(scores, default=(0, 0)) == (0, 0):
-            raise DataError("The file is empty.")
-        at, self._splitter = candidates[scores.index(max(scores))]
+        at, self._splitter = _header_line(lines, wanted, delimiter)
         self._delimiter, split = self._splitter.delimiter, self._splitter.cells
         self._written, start = self._splitter.row_at(text, sum(map(len, lines[:at])))
         self._first_line = len(text[:start].splitlines()) + 1
-        head = [row for row in map(split, lines[self._first_line - 1 :]) if filled(row)]
-        if head and not any(line.count(b'"') % 2 for line in lines[self._first_line - 1 : self._first_line]):
+        lines_below = lines[self._first_line - 1 :]
+        head = [row for row in map(split, lines_below) if not is_blank(row)]
+        if head and lines_below[0].count(b'"') % 2 == 0:  # or else the first row takes several lines
             _match_final_delimiters(self._written, head[0])
         self._header = Header.of(self._written, wanted)
         names = self._header.names
@@ -81,11 +92,13 @@ class _Reader:
         tail = text[max(start, len(text) - _TAIL) :].splitlines(keepends=True)
         if len(text) - _TAIL > start:
             del tail[0]  # only part of a line
-        footer = tail[len(tail) - footer_length(list(map(split, tail)), len(names)) :]
-        self._last_rows = [row for row in map(split, tail[: len(tail) - len(footer)]) if filled(row)]
-        self._notes = self._header.notes(list(map(split, lines[:at])), list(map(split, footer)))
-        self._text, self._start, self._end = text, start, len(text) - sum(map(len, footer))
-        self._quotes_unchecked = self._quoted = text.find(b'"', start) >= 0
+        last_rows = list(map(split, tail))
+        end = len(tail) - footer_length(last_rows, len(names))
+        self._last_rows = [row for row in last_rows[:end] if not is_blank(row)]
+        self._notes = self._header.notes(list(map(split, lines[:at])), last_rows[end:])
+        self._text, self._start, self._end = text, start, len(text) - sum(map(len, tail[end:]))
+        self._may_span_lines = not self._splitter.has_only_plain_quotes(text, start, self._end)
+        self._quotes_unchecked = self._may_span_lines
 
     @property
     def _body(self) -> pa.Buffer:
@@ -138,7 +151,7 @@ class _Reader:
                 column_names=self._header.names, block_size=2**22, use_threads=handler is None
             )
             parsing = arrow_csv.ParseOptions(
-                delimiter=self._delimiter, newlines_in_values=self._quoted, invalid_row_handler=handler
+                delimiter=self._delimiter, newlines_in_values=self._may_span_lines, invalid_row_handler=handler
             )
             return arrow_csv.read_csv(self._body, reading, parsing, convert)
 

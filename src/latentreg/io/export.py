@@ -2,9 +2,11 @@
 
 import codecs
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -14,8 +16,9 @@ from latentreg.io.cell_types import WHOLE_NUMBER, all_match
 from latentreg.io.file_columns import FileColumns
 from latentreg.io.files import PARQUET
 from latentreg.io.output import atomically
-from latentreg.io.sheets import FORMULA, HEAD_ROWS, Sheet, as_text, decimal_marks, is_numeric, is_text
+from latentreg.io.sheets import FORMULA, FORMULA_SIGNS, HEAD_ROWS, Sheet, as_text, decimal_marks, is_numeric, is_text
 from latentreg.io.stata_output import write_stata
+from latentreg.solve.blocks import in_parallel
 from latentreg.tables.cells import MISSING_NUMBERS
 
 _TEXT = {".csv": ",", ".txt": ",", ".tsv": "\t"}
@@ -127,23 +130,34 @@ def _are_only_numbers(distinct: pa.Array) -> bool:
     return not has_final_zeros or len(pc.unique(decimals)) == 1
 
 
-def _as_cells(column: Any, delimiter: str, decimal: str) -> tuple[pa.Array, int]:
+def _run_together(texts: pa.LargeStringArray) -> bytes:
+    _, offsets, content = texts.buffers()
+    first, last = np.frombuffer(offsets, np.int64, len(texts) + 1, 8 * texts.offset)[[0, -1]]
+    return bytes(memoryview(content or b"")[first:last])
+
+
+def _as_cells(delimiter: str, decimal: str, column: pa.Array) -> tuple[pa.Array, int]:
     """A column's cells as they are written, and how many had to be kept from being formulas."""
     text, defused = as_text(column).fill_null(""), 0
-    if pa.types.is_floating(column.type):
+    if pa.types.is_floating(column.type) and decimal != ".":
         text = pc.replace_substring(text, ".", decimal)
-    elif not is_numeric(column):
+    content = _run_together(text)  # looking for one character in this is far quicker than a pattern on each cell
+    if not is_numeric(column) and any(sign in content for sign in FORMULA_SIGNS):
         risky = pc.match_substring_regex(text, f"^{FORMULA}")
         if defused := pc.sum(risky).as_py():
             text = pc.if_else(risky, pc.replace_substring_regex(text, "^", "'", max_replacements=1), text)
-    needs_quotes = pc.match_substring_regex(text, f'["\r\n{delimiter}]')
-    if pc.any(needs_quotes).as_py():
-        text = pc.if_else(
-            needs_quotes,
-            pc.replace_substring_regex(pc.replace_substring(text, '"', '""'), r"(?s)^(.+)$", r'"\1"'),
-            text,
-        )
+    special = f'"\r\n{delimiter}'
+    if any(character in content for character in special.encode()):
+        quote, nothing = pa.scalar('"', text.type), pa.scalar("", text.type)
+        quoted = pc.binary_join_element_wise(quote, pc.replace_substring(text, '"', '""'), quote, nothing)
+        text = pc.if_else(pc.match_substring_regex(text, f"[{special}]"), quoted, text)
     return text, defused
+
+
+def _lines(cells: list[pa.Array], delimiter: str) -> str:
+    between, newline, nothing = (pa.scalar(text, pa.large_string()) for text in (delimiter, "\n", ""))
+    last = pc.binary_join_element_wise(cells[-1], newline, nothing)
+    return _run_together(pc.binary_join_element_wise(*cells[:-1], last, between)).decode()
 
 
 def _write_text(table: pa.Table, file: Any, sheet: Sheet, kind: str, decimal: str, encoding: str) -> None:
@@ -152,11 +166,10 @@ def _write_text(table: pa.Table, file: Any, sheet: Sheet, kind: str, decimal: st
     names = [*(sheet.header or ()), *table.column_names[len(sheet.header or ()) :]]
     encoder, defused = codecs.getincrementalencoder(encoding)(), 0
     for part in _parts(table, names):
-        columns = [_as_cells(column, delimiter, decimal) for column in part]
+        columns = list(in_parallel(partial(_as_cells, delimiter, decimal), part))
         defused += sum(count for _, count in columns)
-        lines = pc.binary_join_element_wise(*(text for text, _ in columns), pa.scalar(delimiter, pa.large_string()))
         try:
-            file.write(encoder.encode("\n".join(lines.to_pylist()) + "\n"))
+            file.write(encoder.encode(_lines([text for text, _ in columns], delimiter)))
         except UnicodeEncodeError as error:
             raise DataError(
                 f"The input's encoding, {encoding}, has no {error.object[error.start]!r}. Choose another --name."

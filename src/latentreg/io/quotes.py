@@ -2,14 +2,19 @@
 
 import re
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from latentreg.arrays import Array
 from latentreg.errors import DataError
 from latentreg.io.sheets import is_number
+from latentreg.solve.blocks import in_parallel
+
+_CHECKED_BYTES = 2**20  # at a time, so that they stay in the cache
 
 
 class Cell(NamedTuple):
@@ -35,9 +40,9 @@ class Splitter:
     def __init__(self, delimiter: str) -> None:
         self.delimiter = delimiter
         mark, padding = rf"\x{ord(delimiter):02x}", "" if delimiter == " " else " *"
-        self._cell = re.compile(
-            rf'{padding}"([^"]*(?:""[^"]*)*)"{padding}(?=[{mark}\r\n]|\Z)|[^{mark}\r\n]*'.encode(),
-        )
+        quoted, plain = rf'{padding}"([^"]*(?:""[^"]*)*)"{padding}(?=[{mark}\r\n]|\Z)', rf"[^{mark}\r\n]*"
+        self._cell = re.compile(f"{quoted}|{plain}".encode())
+        self._cell_after_delimiter = re.compile(f"{mark}(?:{quoted}|({plain}))")
         simple_cell = rf'("([^"]|"")*"{padding}|{padding}([^" {mark}][^{mark}]*)?)'
         self._simple_line = rf"^{simple_cell}({mark}{simple_cell})*\r?$"
 
@@ -51,7 +56,8 @@ class Splitter:
     def cells(self, line: bytes) -> list[str]:
         if b'"' not in line:
             return line.decode(errors="replace").rstrip("\r\n").split(self.delimiter)
-        return self.row_at(line, 0)[0]
+        found = self._cell_after_delimiter.findall(self.delimiter + line.decode(errors="replace").rstrip("\r\n"))
+        return [plain or quoted.replace('""', '"') for quoted, plain in found]
 
     def row_at(self, text: bytes, start: int) -> tuple[list[str], int]:
         """The cells of a row, which may take several lines, and where the next row starts."""
@@ -59,6 +65,25 @@ class Splitter:
         cells = [text[c.start : c.end] if c.quoted is None else c.quoted.replace(b'""', b'"') for c in row]
         end = row[-1].end + (2 if text.startswith(b"\r\n", row[-1].end) else 1)
         return [cell.decode(errors="replace") for cell in cells], min(end, len(text))
+
+    def has_only_plain_quotes(self, text: bytes, start: int, end: int) -> bool:
+        """Whether each pair of quotes encloses a whole cell, on one line. Then none can be a stray."""
+        if text.find(b'"', start, end) < 0:
+            return True
+        newline, cuts = line_end(text), [start]
+        while cuts[-1] < end:
+            cuts.append(text.find(newline, cuts[-1] + _CHECKED_BYTES, end) + 1 or end)
+        codes = np.frombuffer(text, np.uint8)
+        return all(in_parallel(self._are_plain, [codes[first:last] for first, last in pairwise(cuts)]))
+
+    def _are_plain(self, lines: Array) -> bool:
+        """A doubled quote inside a cell passes as the end of one pair and the start of the next."""
+        quotes, breaks = np.flatnonzero(lines == ord('"')), np.flatnonzero((lines == ord("\n")) | (lines == ord("\r")))
+        if len(quotes) % 2 or (np.searchsorted(quotes, breaks) % 2).any():
+            return False
+        outside = np.concatenate((quotes[::2] - 1, quotes[1::2] + 1))
+        neighbours = lines[outside[(outside >= 0) & (outside < len(lines))]]
+        return bool(np.isin(neighbours, list(f'{self.delimiter}"\r\n'.encode())).all())
 
     def strays(self, body: bytes, width: int, first_line: int) -> Iterator[Stray]:
         """Raises where a pair of quotes encloses what look like rows, since that could be meant either way."""

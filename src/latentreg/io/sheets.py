@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,7 +18,9 @@ from latentreg.tables.cells import read_cells
 HEAD_ROWS = 200  # searched for the header
 # Text that a spreadsheet would run: it starts with "=", or with another sign and then calls a function or a program.
 FORMULA = r"\s*(=|[@+-].*([A-Za-z]\w*\(|\|.*!))"
+FORMULA_SIGNS = b"=(|"  # it has one of these
 _INVISIBLE = "\ufeff\u200b"
+Score = tuple[int, int]  # of a row as the header: how many of the model's names it holds, and how many cells
 
 
 @dataclass
@@ -70,15 +72,32 @@ def filled(row: Sequence[str]) -> list[str]:
     return [cell for cell in map(clean_name, row) if cell]
 
 
+def is_blank(row: Sequence[str]) -> bool:
+    return not any(map(clean_name, row))
+
+
 def is_number(cell: str) -> bool:
     """A quick test, for telling a row of data from a line of prose."""
     return re.fullmatch(r"\s*[<>]?[+-]?[.,]?\d[\d.,]*([eE][+-]?\d+)?\s*", cell) is not None
 
 
-def header_score(row: Sequence[str], wanted: Wanted) -> tuple[int, int]:
+def header_score(row: Sequence[str], wanted: Wanted) -> Score:
     """The header is the row that holds most of the model's names, or else the first of the widest."""
     cells = filled(row)
     return len({cell.casefold() for cell in cells} & {name.casefold() for name in wanted}), len(cells)
+
+
+def find_header(lines: Sequence[str], score: Callable[[int], Score], wanted: Wanted) -> tuple[Score, int]:
+    """The best score, and the first line with it. A line whose text has too few of the names need not be scored."""
+
+    def folded(text: str) -> str:
+        return unicodedata.normalize("NFC", text.replace('"', "")).casefold()
+
+    names, best, place = [folded(name) for name in wanted], (0, 0), 0
+    for at, line in enumerate(map(folded, lines)):
+        if sum(name in line for name in names) >= best[0] and (own := score(at)) > best:
+            best, place = own, at
+    return best, place
 
 
 @dataclass
@@ -116,7 +135,7 @@ class Header:
         like_data = [row for row in above if len(row) == len(self.names) and any(is_number(row[at]) for at in places)]
         skipped = {
             "of numbers above the header": [row for row in like_data if 2 * len(filled(row)) > len(row)],
-            "of notes below the table": [row for row in below if filled(row)],
+            "of notes below the table": [row for row in below if not is_blank(row)],
         }
         return [
             f"Skipped {len(rows)} line(s) {kind}, starting {', '.join(filled(rows[0]))[:40]!r}."

@@ -20,6 +20,8 @@ _LAST_ROWS = 4  # a total may be followed by other summaries
 _SEARCHED_ROWS = 50_000  # for the first subtotal
 _ROUNDING_SPREAD = 1.2  # times the root of their number: four standard deviations of a sum of rounding errors
 _ADDING_ERROR = 1e-9  # relative, of a sum that a spreadsheet computed
+_UNITS, _FINEST_UNIT = 10.0 ** np.arange(6, -10, -1)[:, None], 1e-10  # to which a column may be rounded
+_WHOLE = 1e-13  # relative: a multiple of a unit is off by no more in binary
 
 
 class _Others(NamedTuple):
@@ -38,10 +40,8 @@ def _finite(column: pa.ChunkedArray) -> Array:
 def _unit(values: Array) -> float:
     """The power of ten to which the column seems to be rounded."""
     sample = values[:1_000][np.abs(values[:1_000]) > 0]
-    for unit in 10.0 ** np.arange(6, -10, -1):
-        if np.allclose(np.round(sample / unit) * unit, sample, rtol=1e-13, atol=0):
-            return float(unit)
-    return 1e-10
+    fits = (np.abs(np.round(sample / _UNITS) * _UNITS - sample) <= _WHOLE * np.abs(sample)).all(axis=1)
+    return float(_UNITS[fits].max(initial=_FINEST_UNIT))
 
 
 class _Column:

@@ -11,12 +11,15 @@ from latentreg.errors import DataError, listing, require, suggestion
 from latentreg.io.sheets import (
     HEAD_ROWS,
     Header,
+    Score,
     Sheet,
     columns_to_read,
     decimal_marks,
     filled,
+    find_header,
     footer_length,
     header_score,
+    is_blank,
     whole_if_possible,
 )
 from latentreg.io.shown_cells import Appearance, Place, appearance, marked_text
@@ -42,9 +45,9 @@ def _unambiguous(cell: Any) -> str:
     return text + "0" if isinstance(cell, float) and re.fullmatch(r"-?\d{1,3}\.\d{3}", text) else text
 
 
-def _header(rows: Rows, wanted: Wanted) -> tuple[tuple[int, int], int]:
-    scores = [header_score(row, wanted) for row in _texts(rows[:HEAD_ROWS])] or [(0, 0)]
-    return max(scores), scores.index(max(scores))
+def _header(rows: Rows, wanted: Wanted) -> tuple[Score, int]:
+    texts = _texts(rows[:HEAD_ROWS])
+    return find_header(["\t".join(row) for row in texts], lambda at: header_score(texts[at], wanted), wanted)
 
 
 def _column(cells: list[Any], is_number: bool) -> pa.Array:
@@ -129,7 +132,7 @@ def read_workbook(path: Path, wanted: Wanted, whole: bool, sheet: str | None) ->
     header = Header.of(written, wanted)
     end = len(rows) - footer_length(_texts(rows[-HEAD_ROWS:]), width)
     notes = header.notes(_texts(above), _texts(rows[end:]))
-    rows = [row for row in rows[:end] if any(not isinstance(cell, str) for cell in row) or filled(row)]
+    rows = [row for row in rows[:end] if any(not isinstance(cell, str) for cell in row) or not is_blank(row)]
     places = {name: header.names.index(name) for name in columns_to_read(header.names, header.uses, whole)}
     cells = {name: [row[place] for row in rows] for name, place in places.items()}
     numbers = header.numbers

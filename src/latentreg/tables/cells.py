@@ -100,8 +100,14 @@ def lacks_number(marks: Array) -> Array:
     return np.asarray((marks < BELOW) | (marks == OVER_RANGE))
 
 
-def _matches(cells: pa.Array, pattern: str) -> Array:
-    return np.asarray(pc.match_substring_regex(cells, pattern).fill_null(False))
+def _matches(cells: pa.Array, pattern: str, among: Array | None = None) -> Array:
+    """Arrow compiles a pattern at each call, which on a few cells is most of the work. So no call is made for none."""
+    found = np.zeros(len(cells), dtype=bool)
+    if among is None and len(cells):
+        found[:] = pc.match_substring_regex(cells, pattern).fill_null(False).to_numpy(zero_copy_only=False)
+    elif among is not None and among.any():
+        found[among] = _matches(cells.filter(among), pattern)
+    return found
 
 
 def _replace(cells: pa.Array, pattern: str, replacement: str = "") -> pa.Array:
@@ -110,52 +116,69 @@ def _replace(cells: pa.Array, pattern: str, replacement: str = "") -> pa.Array:
 
 def _to_float(cells: pa.Array, valid: Array) -> Array:
     values = np.full(len(cells), np.nan)
-    values[valid] = np.asarray(pc.utf8_ltrim(cells.filter(valid), "+").cast(pa.float64()))
+    if valid.any():
+        values[valid] = np.asarray(pc.utf8_ltrim(cells.filter(valid), "+").cast(pa.float64()))
     return values
 
 
-def _laboratory_marks(cells: pa.Array) -> tuple[Array, pa.Array]:
+def _laboratory_marks(cells: pa.Array, has_digits: Array) -> tuple[Array, pa.Array]:
     """The marks that words and qualifiers give, and the cells with only the number left of those."""
     marks = np.zeros(len(cells), np.int8)
     lettered = _matches(cells, "[A-Za-z]")
     if not lettered.any():
         return marks, cells
     texts = _replace(cells.filter(lettered), r"[\s\x{a0}]+", " ")
-    found = np.zeros(len(texts), np.int8)
+    found, has_digits = np.zeros(len(texts), np.int8), has_digits[lettered]
     for mark, words in _WORDS.items():
-        found[_matches(texts, f"(?i)^({words})$")] = mark
+        found[_matches(texts, f"(?i)^({words})$", ~has_digits)] = mark
     for mark, pattern in _QUALIFIED:
-        if (fits := _matches(texts, pattern) & (found == 0)).any():
+        if (fits := _matches(texts, pattern, has_digits & (found == 0))).any():
             found[fits] = mark
             texts = pc.if_else(fits, _replace(texts, rf"(?i)^[^\d]*?({_NUMBER})[^\d]*$", r"\1"), texts)
     marks[lettered] = found
     return marks, pc.replace_with_mask(cells, pa.array(marks != 0), texts.filter(found != 0))
 
 
+def _amounts(cells: pa.Array) -> tuple[Array, Array]:
+    """The values with a decimal point and with a decimal comma, of cells that may have marks, currencies and groups."""
+    unmarked = _replace(_replace(cells, r"^([<>]=?|[≤≥])|\+$"), rf"[\s\x{{a0}}]*{_CURRENCY}[\s\x{{a0}}]*")
+    bare = _replace(pc.replace_substring(pc.utf8_trim_whitespace(unmarked), "\u2212", "-"), r"^\((.*)\)$", r"-\1")
+    digits = _replace(bare, _GROUP_SPACE)
+    with_point = pc.replace_substring(digits, ",", "")
+    with_comma = pc.replace_substring(pc.replace_substring(digits, ".", ""), ",", ".")
+    return (
+        _to_float(with_point, _matches(bare, _number_pattern(r"\.", ","))),
+        _to_float(with_comma, _matches(bare, _number_pattern(",", r"\."))),
+    )
+
+
+def _read_unusual(cells: pa.Array) -> Readings:
+    """Cells that are not plainly numbers."""
+    has_digits = _matches(cells, r"\d")
+    is_missing = np.asarray(pc.is_in(cells, pa.array(MISSING_NUMBERS, cells.type)))
+    is_missing = is_missing | _matches(cells, r"^\.[a-z]$", ~has_digits & ~is_missing)  # Stata's .a to .z
+    is_infinite = _matches(cells, _INFINITE, ~has_digits & ~is_missing)
+    worded, cells = _laboratory_marks(cells, has_digits)
+    signed = np.where(_matches(cells, "^[<≤]"), BELOW, np.where(_matches(cells, r"^[>≥]|\+$"), ABOVE, 0))
+    values = np.full((2, len(cells)), np.nan)
+    if has_digits.any():
+        values[:, has_digits] = _amounts(cells.filter(has_digits))
+    values[:, is_infinite] = np.inf
+    values[:, _matches(cells, r"^[\-\x{2212}]", is_infinite)] = -np.inf
+    return Readings(values[0], values[1], np.where(worded != 0, worded, signed), is_missing)
+
+
 def read_cells(cells: pa.Array) -> Readings:
     cells = pc.utf8_trim_whitespace(cells.fill_null(""))
     cells = cells.combine_chunks() if isinstance(cells, pa.ChunkedArray) else cells
-    plain = _matches(cells, _PLAIN)
-    with_point = _to_float(cells, plain)
-    whole = plain & ~np.asarray(pc.match_substring(cells, "."))
-    readings = Readings(with_point, np.where(whole, with_point, np.nan), np.zeros(len(cells), np.int8), plain & False)
-    # Most cells are settled by now. The rest take the slower patterns.
-    rest = ~plain | _matches(cells, r"^[+-]?[1-9]\d{0,2}\.\d{3}$")
-    cells = cells.filter(rest)
-    readings.missing[rest] = np.asarray(pc.is_in(cells, pa.array(MISSING_NUMBERS, cells.type))) | _matches(
-        cells, r"^\.[a-z]$"
-    )
-    infinite = _matches(cells, _INFINITE)
-    negative = _matches(cells.filter(infinite), r"^[\-\x{2212}]")
-    worded, cells = _laboratory_marks(cells)
-    marks = np.where(_matches(cells, "^[<≤]"), BELOW, np.where(_matches(cells, r"^[>≥]|\+$"), ABOVE, 0))
-    cells_without = _replace(_replace(cells, r"^([<>]=?|[≤≥])|\+$"), rf"[\s\x{{a0}}]*{_CURRENCY}[\s\x{{a0}}]*")
-    bare = _replace(_replace(pc.utf8_trim_whitespace(cells_without), r"\x{2212}", "-"), r"^\((.*)\)$", r"-\1")
-    digits = _replace(bare, _GROUP_SPACE)
-    readings.with_point[rest] = _to_float(_replace(digits, ","), _matches(bare, _number_pattern(r"\.", ",")))
-    as_point = _replace(_replace(digits, r"\."), ",", ".")
-    readings.with_comma[rest] = _to_float(as_point, _matches(bare, _number_pattern(",", r"\.")))
-    readings.marks[rest] = np.where(worded != 0, worded, marks)
-    infinities = np.flatnonzero(rest)[infinite]
-    readings.with_point[infinities] = readings.with_comma[infinities] = np.where(negative, -np.inf, np.inf)
+    is_plain = _matches(cells, _PLAIN)
+    with_point = _to_float(cells, is_plain)
+    is_whole = is_plain & ~np.asarray(pc.match_substring(cells, "."))
+    is_empty = np.asarray(pc.binary_length(cells)) == 0
+    readings = Readings(with_point, np.where(is_whole, with_point, np.nan), np.zeros(len(cells), np.int8), is_empty)
+    may_be_thousands = _matches(cells, r"^[+-]?[1-9]\d{0,2}\.\d{3}$", is_plain & ~is_whole)
+    if (rest := ~(is_plain | is_empty) | may_be_thousands).any():  # most cells are spared the slower patterns
+        unusual = _read_unusual(cells.filter(rest))
+        readings.with_point[rest], readings.with_comma[rest] = unusual.with_point, unusual.with_comma
+        readings.marks[rest], readings.missing[rest] = unusual.marks, unusual.missing
     return readings
