@@ -207,3 +207,12 @@ def test_without_lightgbm_a_fit_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "lightgbm", None)
     with pytest.raises(ImportError, match=r'pip install "latentreg\[boost\]"'):
         trees(0).fit(X, LATENT)
+
+
+@pytest.mark.parametrize(("side", "kind"), [(1, np.asarray), (-1, sparse.csr_array)])
+def test_quantiles_allow_for_a_trend_that_goes_on_beyond_the_limit(side, kind):
+    """A fifth of the rows lie beyond the limit, by up to 8 sigmas, where the trees are level."""
+    limit, level = {"right": 1.2} if side > 0 else {"left": -1.2}, 0.5 + 0.4 * side
+    model = trees(**limit).fit(kind(X), side * np.minimum(X[:, 0] + 0.1 * NOISE, 1.2))
+    held = stats.norm.cdf(model.predict_quantile(kind(NEW), level), side * NEW[:, 0], 0.1)
+    assert held.mean() == pytest.approx(level, abs=0.025)

@@ -108,9 +108,9 @@ class LimitedRegressor(RegressorMixin, BaseEstimator):  # type: ignore[misc]
     @abstractmethod
     def _latent(self, X: Any) -> Latent: ...
 
-    def _levels_holding(self, shares: Array) -> Array:
-        """The levels of the fitted law below which these shares of outcomes lie."""
-        return shares
+    def _quantiles(self, X: Any, shares: Array) -> Array:
+        """With a row for each share."""
+        return np.asarray(Censored(*self._latent_of(X), dist=self._family).ppf(shares[:, None]))
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -165,9 +165,12 @@ class LimitedRegressor(RegressorMixin, BaseEstimator):  # type: ignore[misc]
         return Family.named(self.dist, self.df_)
 
     def _latent_of(self, X: Any) -> Latent:
-        check_is_fitted(self)
-        location, sigma = self._latent(self._features(X, reset=False))
+        location, sigma = self._latent(self._new_features(X))
         return Latent(location, np.maximum(sigma, LEAST_SIGMA))
+
+    def _new_features(self, X: Any) -> Any:
+        check_is_fitted(self)
+        return self._features(X, reset=False)
 
     def _require(self, names: list[str], what: str, given: dict[str, Any]) -> None:
         for name in names:
@@ -248,8 +251,8 @@ class LimitedRegressor(RegressorMixin, BaseEstimator):  # type: ignore[misc]
         levels = np.asarray(q)
         if levels.dtype.kind not in "fiu" or levels.ndim > 1 or not ((levels > 0) & (levels < 1)).all():
             raise DataError(f"q must be a number between 0 and 1, or a list of them, not {q!r}.")
-        law, levels = Censored(*self._latent_of(X), dist=self._family), self._levels_holding(levels)
-        return np.asarray(law.ppf(levels[:, None]).T if levels.ndim else law.ppf(levels))
+        quantiles = self._quantiles(X, np.atleast_1d(levels))
+        return np.asarray(quantiles.T if levels.ndim else quantiles[0])
 
     @with_rows
     def predict_distribution(self, X: Any, left: Any = None, right: Any = None) -> Distribution:

@@ -1,5 +1,6 @@
 """Gradient-boosted trees for a censored or bracketed outcome."""
 
+import math
 from collections.abc import Mapping
 from numbers import Integral, Real
 from typing import Any
@@ -19,19 +20,21 @@ from latentreg.likelihoods.outcome import taken
 from latentreg.sklearn.base import SHARED_ATTRIBUTES, SHARED_PARAMETERS, Latent, LimitedRegressor, with_rows
 from latentreg.sklearn.features import Coding, is_table
 from latentreg.sklearn.levels import MOST_ROWS, Levels
+from latentreg.sklearn.reach import Reach
 from latentreg.sklearn.target import Target
 from latentreg.sklearn.trees import Grower, Grown, Sizes, Trees, calibration
-from latentreg.solve.blocks import thread_count
+from latentreg.solve.blocks import single_threaded_blas, thread_count
 from latentreg.solve.linalg import is_dense
 from latentreg.solve.row_likelihood import RowLikelihood
 
 FOLDS = 5
 # On more rows than this, smaller folds are enough to judge the boosters, and not every fold needs one.
 MANY_ROWS, BOOSTERS_OF_MANY, FOLDS_OF_MANY = 100_000, 3, 20
+FEW_FEATURES = 8  # LightGBM then builds its histograms sooner row by row than column by column
 PREDICTED_BY_ONE_THREAD = 2_000  # rows; starting threads would take longer
 MEAN_SIZES, SCALE_SIZES = Sizes(4, 32), Sizes(3, 12)
 SCALE_LEAF_ROWS = 50  # a variance needs more rows than a mean
-FIXED = {"objective": "none", "metric": "none", "force_col_wise": True, "deterministic": True, "verbosity": -1}
+FIXED = {"objective": "none", "metric": "none", "deterministic": True, "verbosity": -1}
 OWN_SETTINGS = ("objective", "metric", "boosting", "num_iterations", "num_leaves", "early_stopping_round")
 DEFAULTS = {"lambda_l2": 1.0, "feature_fraction_bynode": 0.7, "min_data_per_group": 20}
 
@@ -149,6 +152,7 @@ class BoostedTobitRegressor(LimitedRegressor):
                 "Its own num_leaves= and max_iter= set the size and the number of the trees."
             )
 
+    @single_threaded_blas()  # its idle threads would spin on the cores that the boosters need
     def _fit(self, X: DenseOrSparse, target: Target) -> list[str]:
         require("lightgbm", "boost")
         self._check_parameters()
@@ -156,7 +160,8 @@ class BoostedTobitRegressor(LimitedRegressor):
         likelihood = recorded.likelihood
         centre, spread = recorded.centre_and_spread()
         constants = _constants(likelihood, target.family, centre, spread)
-        grower = self._grower(X if len(likelihood) == X.shape[0] else X[recorded.places], likelihood, spread)
+        X = X if len(likelihood) == X.shape[0] else X[recorded.places]
+        grower = self._grower(X, likelihood, spread)
         if grower is None:
             mean, scale = Grown(Trees(), constants, constants[MEAN], {}), None
             notes.append(
@@ -176,18 +181,30 @@ class BoostedTobitRegressor(LimitedRegressor):
         # For a linear fit with k terms, their geometric mean is the usual estimate, with n - k for n.
         shrinkage = calibration(likelihood, last.blind | {MEAN: mean.seen}, {SCALE: 0.0}, spread).shifts[SCALE]
         self.sigma_ = self.forecast_sigma_ * float(np.exp(shrinkage / 2))
-        self._levels = Levels() if grower is None else self._levels_of(likelihood, last.blind, grower.blind_rows)
+        self._levels = Levels()
+        self._reach: Reach | None = None
+        if grower is not None:
+            self._adjust_quantiles(X, likelihood, last.blind, np.concatenate(grower.blind_rows))
         if not (mean.is_finished and last.is_finished):
             notes.append(f"The trees were still improving after max_iter={self.max_iter} rounds. Try a larger one.")
         return notes if target.is_limited else notes + target.notes_on_piles("the trees take every value as exact")
 
-    def _levels_of(self, likelihood: RowLikelihood, blind: Predictors, folds: list[Array]) -> Levels:
-        rows = np.concatenate(folds)[:MOST_ROWS]
-        forecasts = Censored(blind[MEAN][rows], np.exp(taken(blind[SCALE], rows)), dist=self._family.on_model_scale)
-        return Levels.of(forecasts, *likelihood.rows.recorded.take(rows).ends, likelihood.weights[rows])
+    def _adjust_quantiles(self, X: DenseOrSparse, likelihood: RowLikelihood, blind: Predictors, rows: Array) -> None:
+        rows = rows[:: math.ceil(len(rows) / MOST_ROWS)]
+        sigma, ends = np.exp(taken(blind[SCALE], rows)), likelihood.rows.recorded.take(rows).ends
+        forecasts = Censored(blind[MEAN][rows], sigma, dist=self._family.on_model_scale)
+        self._levels = Levels.of(forecasts, *ends, likelihood.weights[rows])
+        self._reach = Reach.of(X[rows], self._coding.categories, np.asarray(forecasts.ppf(0.5)), sigma, *ends)
 
-    def _levels_holding(self, shares: Array) -> Array:
-        return self._levels.holding(shares)
+    def _quantiles(self, X: Any, shares: Array) -> Array:
+        X, family = self._new_features(X), self._family
+        latent = self._latent(X)
+        law = Censored(*latent, dist=family.on_model_scale)
+        quantiles = np.asarray(law.ppf(self._levels.holding(shares)[:, None]))
+        if self._reach is not None:
+            medians = np.asarray(law.ppf(self._levels.holding(np.array(0.5))))
+            quantiles = self._reach.widened(X, quantiles, medians, latent.sigma)
+        return np.exp(quantiles) if family.logged else quantiles
 
     def _grow(self, grower: Grower, constants: dict[str, float]) -> tuple[Grown, Grown | None]:
         """The trees of the mean, and any of log sigma."""
@@ -216,6 +233,7 @@ class BoostedTobitRegressor(LimitedRegressor):
             FIXED
             | DEFAULTS
             | {
+                "force_row_wise" if is_dense(X) and X.shape[1] <= FEW_FEATURES else "force_col_wise": True,
                 "learning_rate": self.learning_rate,
                 "min_data_in_leaf": self.min_child_samples,
                 "num_threads": max(thread_count() // boosters, 1) if rows > MANY_ROWS else 1,
@@ -231,7 +249,7 @@ class BoostedTobitRegressor(LimitedRegressor):
         if not any(dataset.feature_num_bin(at) > 1 for at in range(X.shape[1])):
             return None
         order, seed = random.permutation(rows), random.randint(2**30)
-        blind_rows = [order[fold::folds] for fold in range(boosters)]
+        blind_rows = [np.sort(order[fold::folds]) for fold in range(boosters)]
         return Grower(likelihood, dataset, blind_rows, parameters, int(self.max_iter), spread, seed)
 
     def _latent(self, X: DenseOrSparse) -> Latent:

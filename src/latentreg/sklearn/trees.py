@@ -6,6 +6,7 @@ in step, and every few rounds their blind predictions settle sigma, and whether 
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from threading import Lock
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,6 +32,8 @@ LEAST_SCALE_CURVATURE = 1.0  # of a row, in log sigma; a normal one's is 2 on av
 SIGMA_RANGE = (-14.0, 5.0)  # of log sigma, about the log of the outcome's spread
 DF_RANGE = (np.log(0.5), np.log(LARGEST_DF))
 CALIBRATED = 1e-9  # in the mean log-likelihood: sigma is then good to four digits
+LAST_SCALE_STEP = 0.005  # in log sigma: Newton's method then leaves an error of about its square
+MOST_SCALE_STEPS = 5
 
 
 class Calibration(NamedTuple):
@@ -45,9 +48,8 @@ def calibration(
     likelihood: RowLikelihood, predictors: Predictors, start: Mapping[str, float], spread: float
 ) -> Calibration:
     """The likeliest constants to add to some predictors, from a guess at each. `spread` is the recorded outcome's."""
-    names = list(start)
+    names, units = list(start), np.array([spread if name == MEAN else 1.0 for name in start])
     shares = likelihood.weights / likelihood.weights.sum()
-    units = np.array([spread if name == MEAN else 1.0 for name in names])
 
     def at(point: Array, value: float = np.nan) -> Calibration:
         return Calibration(dict(zip(names, (point * units).tolist(), strict=True)), value)
@@ -59,12 +61,32 @@ def calibration(
 
     ranges = {SCALE: np.log(spread) + np.array(SIGMA_RANGE), DF: np.array(DF_RANGE)}
     bounds = [tuple(ranges[name] - np.mean(predictors[name])) if name in ranges else (None, None) for name in names]
+    if names == [SCALE] and (near := _nearby_scale(likelihood, predictors, start[SCALE], *bounds[0])) is not None:
+        return near
     found = optimize.minimize(
         loss, list(start.values()) / units, jac=True, method="L-BFGS-B", bounds=bounds, tol=CALIBRATED
     )
     if not np.isfinite(found.fun):
         raise EstimationError('Some outcomes are too far out for this distribution. Try dist="t" or "logt".')
     return at(found.x, -float(found.fun))
+
+
+def _nearby_scale(
+    likelihood: RowLikelihood, predictors: Predictors, shift: float, lowest: float, highest: float
+) -> Calibration | None:
+    """Sigma changes little between checks, so a step or two of Newton's usually finds it. None if a few do not."""
+    shares = likelihood.weights / likelihood.weights.sum()
+    for _ in range(MOST_SCALE_STEPS):
+        with np.errstate(all="ignore"):
+            terms = likelihood({**predictors, SCALE: predictors[SCALE] + shift})
+            slope, curvature = shares @ terms.first[SCALE], -(shares @ terms.second[SCALE, SCALE])
+            step = float(slope / curvature)
+        shift += step
+        if not (curvature > 0 and lowest < shift < highest):
+            break
+        if abs(step) < LAST_SCALE_STEP:
+            return Calibration({SCALE: shift}, float(shares @ terms.value + slope * step / 2))
+    return None
 
 
 @dataclass(frozen=True)
@@ -110,7 +132,7 @@ class Grower:
     def grow(self, name: str, start: Predictors, sizes: Sizes, **parameters: Any) -> Grown:
         """Add trees to one predictor. Sigma's level, and any df, follow the blind predictions."""
         unit = self.spread if name == MEAN else 1.0
-        members = [_Member(self, number, name, unit, parameters) for number in range(len(self.blind_rows))]
+        members = [_Member(self, number, unit, parameters) for number in range(len(self.blind_rows))]
         judged = np.sort(np.concatenate(self.blind_rows))
         judge, scalars = self.likelihood.take(judged), [each for each in (SCALE, DF) if each in start]
         level = Calibration(dict.fromkeys(scalars, 0.0), -np.inf)
@@ -133,20 +155,40 @@ class Grower:
             if fruitless or (rounds and not rounds % ROUNDS_PER_SIZE):
                 leaves = min(2 * leaves, sizes.largest)
             more = min(ROUNDS_BETWEEN_CHECKS, self.most_rounds - rounds)
-            self._advance(members, level.applied_to(start), more, leaves)
+            for done in range(0, more, ROUNDS_PER_EXPANSION):
+                loss = self._expansion(name, level.applied_to(start), members)
+                self._advance(members, loss, min(ROUNDS_PER_EXPANSION, more - done), leaves)
             rounds += more
         for member in members:
             member.release(best.trees.rounds)
         return best._replace(is_finished=fruitless > 0)
 
-    def _advance(self, members: list["_Member"], predictors: Predictors, rounds: int, leaves: int) -> None:
+    def _expansion(self, name: str, start: Predictors, members: list["_Member"]) -> "_Quadratic":
+        """The loss near the boosters' mean, in units in which an exact normal row of average weight has curvature 1."""
+        added, unit = sum(member.added for member in members) / len(members), members[0].unit
+        with np.errstate(all="ignore"):
+            terms = self.likelihood({**start, name: start[name] + added})
+        slope, curvature = terms.first[name], -terms.second[name, name]
+        if name == MEAN:
+            sigma = np.exp(start[SCALE])
+            typical, least = np.mean(sigma) ** 2, np.abs(slope) / (LONGEST_STEP * sigma)
+        else:
+            typical, least = 0.5, np.maximum(np.abs(slope) / LONGEST_STEP, LEAST_SCALE_CURVATURE)
+        curvature = np.maximum(curvature, least)
+        weights = self.likelihood.weights * (typical / self.likelihood.weights.mean())
+        return _Quadratic((slope + curvature * added) * weights / -unit, curvature * weights)
+
+    def _advance(self, members: list["_Member"], loss: "_Quadratic", rounds: int, leaves: int) -> None:
         """Boosters take a thread each, because LightGBM's own threads gain little on a small table."""
-        is_worth_threads = len(self.likelihood) >= THREADED_ROWS
-        list(
-            (in_parallel if is_worth_threads else map)(
-                lambda member: member.advance(predictors, rounds, leaves), members
-            )
-        )
+        for member in members:
+            member.aim_at(loss)
+        if len(self.likelihood) < THREADED_ROWS:
+            for member in members:
+                member.advance(rounds, leaves)
+            return
+        # In two turns each, or else an odd booster would be left to finish alone.
+        turns = [(member, share) for share in (rounds - rounds // 2, rounds // 2) for member in members]
+        list(in_parallel(lambda turn: turn[0].advance(turn[1], leaves), turns))
 
     def _added(self, members: list["_Member"]) -> tuple[Array, Array]:
         """What the trees add to each row: on average, and by the booster that is blind to it."""
@@ -157,61 +199,44 @@ class Grower:
         return seen, blind
 
 
+class _Quadratic(NamedTuple):
+    """Each row's loss as a parabola in its value."""
+
+    slope_at_zero: Array
+    curvature: Array
+
+
 class _Member:
     """One booster. It is given every row, but its blind ones have no weight, so their predictions come free."""
 
-    def __init__(self, grower: Grower, number: int, name: str, unit: float, parameters: Mapping[str, Any]) -> None:
+    def __init__(self, grower: Grower, number: int, unit: float, parameters: Mapping[str, Any]) -> None:
         own = {**grower.parameters, "seed": grower.seed + number, **parameters}
-        self.booster = require("lightgbm", "boost").Booster(own, grower.dataset)
-        self._likelihood, self._name, self._unit = grower.likelihood, name, unit
-        self._weights = grower.likelihood.weights / grower.likelihood.weights.mean()
-        self._weights[grower.blind_rows[number]] = 0
-        self._values = np.zeros(len(self._weights))
+        self.booster, self.unit = require("lightgbm", "boost").Booster(own, grower.dataset), unit
+        self.added = np.zeros(len(grower.likelihood))  # by its trees, to each row
+        self._blind_rows, self._in_use = grower.blind_rows[number], Lock()
 
-    @property
-    def added(self) -> Array:
-        return self._unit * self._values
+    def aim_at(self, loss: _Quadratic) -> None:
+        self._loss, self._curvature = loss, loss.curvature.astype(np.float32)  # as LightGBM would in every round
+        self._curvature[self._blind_rows] = 0
 
-    def advance(self, predictors: Predictors, rounds: int, leaves: int) -> None:
-        """Grow more trees, where `predictors` are those without any."""
-        self.booster.reset_parameter({"num_leaves": leaves, "verbosity": -1})  # each thread has its own verbosity
-        for done in range(0, rounds, ROUNDS_PER_EXPANSION):
-            with np.errstate(all="ignore"):
-                loss = self._expansion(predictors)
-            for _ in range(min(ROUNDS_PER_EXPANSION, rounds - done)):
-                self.booster.update(fobj=loss.derivatives)
+    def advance(self, rounds: int, leaves: int) -> None:
+        with self._in_use:
+            self.booster.reset_parameter({"num_leaves": leaves, "verbosity": -1})  # each thread has its own verbosity
+            for _ in range(rounds):
+                self.booster.update(fobj=self._derivatives)
             self.booster.eval_train(self._note_values)
 
     def release(self, rounds: int) -> None:
         """Keep only the first trees, and none of the rows."""
         self.booster.model_from_string(self.booster.model_to_string(num_iteration=rounds)).free_dataset()
 
+    def _derivatives(self, values: Array, _: Any) -> tuple[Array, Array]:
+        slopes = self._loss.curvature * values
+        slopes += self._loss.slope_at_zero
+        slopes[self._blind_rows] = 0
+        return slopes, self._curvature
+
     def _note_values(self, values: Array, _: Any) -> list[Any]:
         """LightGBM shows the rows' current values only to a metric."""
-        self._values = values.copy()
+        self.added = self.unit * values
         return []
-
-    def _expansion(self, predictors: Predictors) -> "_Quadratic":
-        """The loss near the current values, in units in which an exact normal row of average weight has curvature 1."""
-        name = self._name
-        terms = self._likelihood({**predictors, name: predictors[name] + self.added})
-        slope, curvature = terms.first[name], -terms.second[name, name]
-        if name == MEAN:
-            sigma = np.exp(predictors[SCALE])
-            typical, least = np.mean(sigma) ** 2, np.abs(slope) / (LONGEST_STEP * sigma)
-        else:
-            typical, least = 0.5, np.maximum(np.abs(slope) / LONGEST_STEP, LEAST_SCALE_CURVATURE)
-        weights = self._weights * typical
-        curvature = np.maximum(curvature, least) * weights
-        return _Quadratic(slope * weights / -self._unit - curvature * self._values, curvature)
-
-
-class _Quadratic:
-    """Each row's loss as a parabola in its value."""
-
-    def __init__(self, slope_at_zero: Array, curvature: Array) -> None:
-        self._slope_at_zero, self._curvature = slope_at_zero, curvature
-        self._single = curvature.astype(np.float32)  # or else LightGBM converts it in every round
-
-    def derivatives(self, values: Array, _: Any) -> tuple[Array, Array]:
-        return self._slope_at_zero + self._curvature * values, self._single

@@ -9,8 +9,7 @@ from latentreg.arrays import Array, PerRow
 from latentreg.likelihoods.derivatives import Derivatives, Predictors
 from latentreg.likelihoods.outcome import taken
 from latentreg.solve.objective import Part, Rows
-
-CHUNK_ROWS = 16_384  # a likelihood's temporary arrays then stay in the processor's cache
+from latentreg.solve.threads import CHUNK_ROWS, each
 
 
 class RowLikelihood:
@@ -35,16 +34,20 @@ class RowLikelihood:
     def __call__(self, predictors: Predictors, hessian: bool = True) -> Derivatives:
         """Every term is an array with one value for each row, and is not yet weighted."""
         whole = Derivatives(np.empty(len(self)), {})
-        for (likelihood, rows), places in self._parts:
+
+        def fill(placed: tuple[Part, Array | slice]) -> None:
+            (likelihood, rows), places = placed
             own = {name: taken(values, places) for name, values in predictors.items()}
             terms = likelihood(own, rows.recorded, hessian)
             whole.value[places] = terms.value
             self._put(whole.first, terms.first, places)
             self._put(whole.second, terms.second, places)
+
+        each(fill, self._parts, len(self))
         return whole
 
     def _put(self, whole: dict[Any, PerRow], terms: dict[Any, PerRow], places: Array | slice) -> None:
         for key, term in terms.items():
             if key not in whole:
-                whole[key] = np.zeros(len(self))
+                whole.setdefault(key, np.zeros(len(self)))  # another thread may just have made it
             whole[key][places] = term
