@@ -20,13 +20,14 @@ from latentreg.sample.first_pass import FirstPass
 from latentreg.sample.limits import LEFT, RIGHT
 from latentreg.sample.recording import KnownLimits
 from latentreg.solve.blocks import LocalBlocks
-from latentreg.solve.linalg import as_dense, independent_columns, submatrix
+from latentreg.solve.linalg import as_dense, independent_columns, submatrix, weighted_gram
 from latentreg.solve.objective import Part, Rows
 from latentreg.solve.powell import Powell
+from latentreg.solve.powell_search import first_minimum, replicate_minimum
 
 MOST_COLUMNS = 500
 LEAST_RESIDUAL = 1e-12  # of the outcome's variation, so that an exact fit still has a unit
-ON_LIMIT = 1e-7  # in typical residuals: the accuracy of the linear programs
+ON_LIMIT = 1e-7  # in typical residuals: a fit this near a limit is on it
 KINK_UNIT = 1e-4  # of the largest prediction: so small a step seldom straddles the kink at a limit
 
 
@@ -89,7 +90,8 @@ class CensoredQuantile(Model):
         fit, origin = first_pass.least_squares(MEAN, free), self.encoder.outcome_origin
         unit = np.sqrt(max(fit.residual_squares, LEAST_RESIDUAL * fit.total_squares) / first_pass.size) or 1.0
         root = np.linalg.cholesky(as_dense(submatrix(first_pass.gram(MEAN), free)) / first_pass.size)
-        whitened = solve_triangular(root, x[:, free].T, lower=True).T
+        x = x if free.all() else x[:, free]
+        whitened = (solve_triangular(root, np.eye(len(root)), lower=True) @ x.T).T
         problem = Powell(
             whitened,
             (y - origin) / unit,
@@ -100,8 +102,8 @@ class CensoredQuantile(Model):
         )
         first = fit.coefficients if start is None else start - origin * (np.arange(len(free)) == 0)
         with np.errstate(all="ignore"):
-            beta = problem.minimise(root.T @ first[free] / unit, thorough=start is None)
-        self._check_identified(problem, beta, x[:, free], free, first_fit=start is None)
+            beta = (first_minimum if start is None else replicate_minimum)(problem, root.T @ first[free] / unit)
+        self._check_identified(problem, beta, x, free, first_fit=start is None)
         theta = np.zeros(len(free))
         theta[free] = solve_triangular(root.T, beta * unit)
         theta[0] += origin
@@ -116,14 +118,13 @@ class CensoredQuantile(Model):
             # A few rows can always be fitted by chance. The fit must clearly beat a quantile censored everywhere.
             if first_fit and np.isfinite(limit).all():
                 gains = problem.row_losses(limit) - problem.row_losses(fitted)
-                if gains.sum() <= np.sqrt(
-                    (len(beta) + 2) * (gains**2 / repeats).sum()
-                ) * 0.5 or inside.sum() <= 2 * len(beta):
+                by_chance = np.sqrt((len(beta) + 2) * (gains**2 / repeats).sum()) / 2
+                if gains.sum() <= by_chance or inside.sum() <= 2 * len(beta):
                     raise EstimationError(
                         f"The {self.quantile:g} quantile is not identified: it lies at or beyond the limit for all or "
                         f"nearly all rows. Choose a {'higher' if side == LEFT else 'lower'} quantile."
                     )
-        identified = independent_columns(x[inside].T @ x[inside], (x * x).sum(axis=0))
+        identified = independent_columns(weighted_gram(x.T, inside), np.einsum("nk,nk->k", x, x))
         if not identified.all():
             terms = np.array(self.encoder.designs[MEAN].names)[free][~identified].tolist()
             raise EstimationError(
