@@ -201,3 +201,16 @@ def test_the_command_line(tmp_path, monkeypatch, capsys):
         written = pd.read_csv("m.csv")
         np.testing.assert_allclose(written.filter(like="pay_imputed_").T, result.imputations(3, 1, upper=50))
         assert written.is_imputed.equals(DATA.pay == 8)
+
+
+@pytest.mark.parametrize("small_sample", [None, True, False])
+@pytest.mark.parametrize("terms", ["x", "x + C(kind)"])
+def test_the_table_of_all_groups_holds_each_separate_fits_own(small_sample, terms):
+    random, rows = np.random.default_rng(0), 360
+    data = pd.DataFrame({"x": random.normal(50, 1, rows), "kind": np.arange(rows) % 12, "g": np.arange(rows) // 60})
+    data["y"] = np.minimum(data.x + random.normal(size=rows) - 10 * (data.g == 2), 51.3)  # one group is not censored
+    options = {"right": 51.3, "small_sample": small_sample}
+    with quietly():
+        table = lr.by_group(lr.tobit, f"y ~ {terms}", data, by="g", **options).tidy(0.9)
+        separate = [lr.tobit(f"y ~ {terms}", rows, **options).tidy(0.9) for _, rows in data.groupby("g")]
+    pd.testing.assert_frame_equal(table.drop(columns="g"), pd.concat(separate, ignore_index=True), rtol=1e-6)

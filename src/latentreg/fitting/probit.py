@@ -140,6 +140,3 @@ def check_both_sides(counts: Counts) -> None:
     if counts.unselected in (0, counts.total):
         which = "No" if counts.unselected else "Every"
         raise EstimationError(f"{which} row passes the selection, so its equation cannot be estimated.")
-
-
-SELECTION = Probit(INDEX, _selection_rows)

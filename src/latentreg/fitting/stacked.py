@@ -103,6 +103,7 @@ def _fit_wave(model: Model, choice: VarianceChoice, table: Table, wave: Groups) 
     found.theta[:, 0] += encoder.outcome_origin
     found.least_squares[:, 0] += encoder.outcome_origin
     every, estimates = np.ones(model.layout.size, dtype=bool), {}
+    none, notes = ~every, notes_on_factors(model)
     for g in np.flatnonzero(routine).tolist():
         total = int(totals[g])
         left_out = {MISSING: sizes[g] - total} if total < sizes[g] else {}
@@ -117,13 +118,13 @@ def _fit_wave(model: Model, choice: VarianceChoice, table: Table, wave: Groups) 
             maximum=found.theta[g],
             covariance=covariance,
             free=every,
-            omitted=~every,
-            unbounded=~every,
+            omitted=none,
+            unbounded=none,
             loglik=float(logliks[g]),
             counts=own,
             least_squares=found.least_squares[g],
             limits=encoder.rule.limits,
-            fit_notes=notes_on_factors(model),
+            fit_notes=notes,
             explained_variance=float(explained[g]),
             rows=total,
             weight=float(total),

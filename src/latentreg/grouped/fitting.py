@@ -29,6 +29,7 @@ class GroupOutcome:
     problem: str = ""
     unbounded_p_values: Mapping[str, float] = field(default_factory=dict)  # by term
     tests: Sequence[TestResult] | None = None  # of a loaded fit, which has no rows to compute them from
+    is_routine: bool = False  # a plain Tobit that was fitted together with others
 
     @property
     def is_uncensored(self) -> bool:
@@ -49,11 +50,13 @@ def fit_table(
         if None in key:
             return GroupOutcome(len(rows), None, "These rows have no value in a grouping column.")
         group = table.take(rows)
+        kept = group if keep_rows else None
+        if key in routine:
+            return GroupOutcome(len(rows), Fitted(request, shared, routine[key], kept, is_group=True), is_routine=True)
         try:
-            found = (shared, routine[key]) if key in routine else estimate(model, group, choice)
+            fitted = Fitted(request, *estimate(model, group, choice), kept, is_group=True)
         except (DataError, EstimationError) as error:
             return GroupOutcome(len(rows), None, str(error))
-        fitted = Fitted(request, *found, group if keep_rows else None, is_group=True)
         return GroupOutcome(len(rows), fitted, unbounded_p_values=tests_of_unbounded(fitted, group))
 
     results = over_groups(fit, groups, 0 if routine else len(table))

@@ -19,6 +19,7 @@ from latentreg.grouped import describing, imputing
 from latentreg.grouped.fitting import GroupOutcome
 from latentreg.grouped.frames import NO_FIT, Groups
 from latentreg.grouped.p_values import with_adjusted
+from latentreg.grouped.parameters import parameter_table
 from latentreg.grouped.rows import ByGroup
 from latentreg.grouped.saving import save_groups
 from latentreg.inference import imputation
@@ -84,15 +85,7 @@ class GroupedFit:
         DataFrame
             The grouping columns, and then those of `Fit.tidy`.
         """
-        tables = {key: fitted.parameters.columns(level) for key, fitted in self._fitted.items()}
-        for key, table in tables.items():
-            for term, p_value in self._outcomes[key].unbounded_p_values.items():
-                table["p_value"][table["term"].index(term)] = p_value
-        names = ("equation", "term", "estimate", "std_error", "statistic", "p_value", "conf_low", "conf_high")
-        frame = pd.DataFrame(
-            {name: np.concatenate([table[name] for table in tables.values()] or [[]]) for name in names}
-        )
-        keys = [key for key, table in tables.items() for _ in table["term"]]
+        keys, frame = parameter_table(self._outcomes, level)
         return beside_keys(self._by, keys, with_adjusted(frame, ["equation", "term"], adjust))
 
     @property

@@ -12,7 +12,7 @@ from latentreg.families.limited import Distribution
 from latentreg.families.selected import TwoPart
 from latentreg.fitting.model import Hypothesis, Model
 from latentreg.fitting.predictive import RowLimits
-from latentreg.fitting.probit import SELECTION, check_both_sides
+from latentreg.fitting.probit import check_both_sides, selection_alone
 from latentreg.fitting.solution import Separated, Solution
 from latentreg.fitting.specification import Specification
 from latentreg.fitting.wording import Wording
@@ -24,7 +24,6 @@ from latentreg.models.truncreg import TruncatedRegression
 from latentreg.sample.first_pass import FirstPass
 from latentreg.sample.limits import LEFT, RIGHT
 from latentreg.sample.recording import Censoring, Hurdle
-from latentreg.solve.newton import pilot_of
 from latentreg.solve.objective import Part, RowObjective, Rows
 
 INVOLVED = 1e-6  # a smaller share of a direction is rounding error
@@ -85,9 +84,8 @@ class TwoPartRegression(TruncatedRegression):
             self._check_amounts_are_bounded(first_pass, free)
         of_probit = layout.mask(INDEX)
         whole = RowObjective(layout, first_pass.parts)
-        theta = np.zeros(len(free)) if start is None else np.where(of_probit, start, 0)
         check_both_sides(first_pass.counts)
-        passing = SELECTION.maximise(whole, pilot_of(whole, first_pass.rows), first_pass, free, theta, rough=False)
+        passing = selection_alone(self.encoder, whole, first_pass, free, start)
         if start is not None:
             free = free & np.isfinite(start)  # an infinite df stays so
         amount = self.climb(RowObjective(layout, first_pass.parts.map(_amounts)), first_pass, free & ~of_probit, start)

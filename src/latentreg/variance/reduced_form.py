@@ -61,9 +61,17 @@ class ReducedForm:
 
     def statistics(self, regressor: int, values: Array) -> tuple[Array, Array]:
         """Anderson and Rubin's statistic at each value, and a measure of strength that is independent of it."""
+        if self.effects.shape == (2, 1):
+            return self._squared_ratio(values), np.full(len(values), np.inf)
         pieces = np.array_split(values, min(len(values) * self.matrix.size // MOST_CELLS + 1, len(values)))
         distances, strengths = zip(*(self._statistics(regressor, piece) for piece in pieces), strict=True)
         return np.concatenate(distances), np.concatenate(strengths)
+
+    def _squared_ratio(self, values: Array) -> Array:
+        """With one regressor and one instrument, the statistic is Fieller's, and the strength plays no part."""
+        combinations = np.column_stack((np.ones(len(values)), -values))
+        variances = ((combinations @ self.matrix) * combinations).sum(axis=1)
+        return np.asarray((combinations @ self.effects[:, 0]) ** 2 / variances)
 
     def _statistics(self, regressor: int, values: Array) -> tuple[Array, Array]:
         basis = self._combinations(regressor, values)
