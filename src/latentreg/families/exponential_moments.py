@@ -4,11 +4,13 @@ import numpy as np
 from scipy import special
 
 from latentreg.arrays import PerRow
-from latentreg.families.law import Law
+from latentreg.families.interpolation import interpolated
+from latentreg.families.law import Law, log_complement
 from latentreg.families.laws import Logistic, StudentT
 from latentreg.families.window import Window
 
 NEGLIGIBLE = 40.0  # a term that is exp(-40) of the largest is below rounding error
+CLEAR_OF_POLE = 0.99  # the logistic's closed forms are differences of terms that are infinite at a tilt of 1
 _NODES, _WEIGHTS = np.polynomial.legendre.leggauss(48)
 
 
@@ -25,8 +27,11 @@ def log_exponential_moment(window: Window, tilt: PerRow) -> PerRow:
     without_end = bounded = np.inf
     if isinstance(law, Logistic) and np.any(is_open):
         without_end = _log_logistic_integral(window.a, tilt)
-    if not np.all(is_open):
-        bounded = _log_bounded_integral(window, tilt)
+    if isinstance(law, Logistic) and np.all(window.a == -np.inf) and np.all(tilt < CLEAR_OF_POLE):
+        bounded = _log_logistic_integral_up_to(window.b, tilt)
+    elif not np.all(is_open):
+        inputs = {"a": window.a, "b": window.b, "tilt": tilt}
+        bounded = interpolated(lambda given: {"log": _log_bounded_integral(law, **given)}, inputs, "b")["log"]
     return np.where(is_open, without_end, bounded) - window.log_mass
 
 
@@ -43,17 +48,23 @@ def _log_logistic_integral(a: PerRow, tilt: PerRow) -> PerRow:
     return np.where(tilt < 1, np.where(a < NEGLIGIBLE, near, -p * a - np.log(p)), np.inf)
 
 
-def _log_bounded_integral(window: Window, tilt: PerRow) -> PerRow:
+def _log_logistic_integral_up_to(b: PerRow, tilt: PerRow) -> PerRow:
+    """The same from minus infinity to b: by symmetry below 0, and above it as the whole less the upper tail."""
+    is_low, whole = b < 0, special.betaln(1 - tilt, 1 + tilt)
+    outer = _log_logistic_integral(np.abs(b), np.where(is_low, -tilt, tilt))
+    return np.where(is_low, outer, whole + log_complement(outer - whole))
+
+
+def _log_bounded_integral(law: Law, a: PerRow, b: PerRow, tilt: PerRow) -> PerRow:
     """The integral of exp(tilt z) f(z) up to a finite end, by Gauss-Legendre rules on each side of the density's peak.
 
     The nodes are spread evenly in asinh of the distance from the peak, which suits a tail that falls slowly.
     """
-    law = window.law
-    peak = np.clip(0.0, window.a, window.b)
+    peak = np.clip(0.0, a, b)
     unit = 1 / np.maximum(np.abs(law.density_slopes(peak)[0]), np.maximum(tilt, 1))
-    largest = np.maximum(*(tilt * z + law.log_density(z) for z in (peak, window.b)))  # so that no term overflows
+    largest = np.maximum(*(tilt * z + law.log_density(z) for z in (peak, b)))  # so that no term overflows
     total: PerRow = 0.0
-    for end in (np.maximum(window.a, peak - NEGLIGIBLE / tilt), window.b):
+    for end in (np.maximum(a, peak - NEGLIGIBLE / tilt), b):
         half = np.arcsinh((end - peak) / unit) / 2
         for node, weight in zip(_NODES, _WEIGHTS, strict=True):
             distance = np.sinh(half * (node + 1))

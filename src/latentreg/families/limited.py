@@ -14,6 +14,7 @@ from latentreg.docstrings import documented
 from latentreg.errors import DataError
 from latentreg.families.exponential_moments import log_exponential_moment
 from latentreg.families.family import Family
+from latentreg.families.interpolation import FEWEST_ROWS, Named, interpolated
 from latentreg.families.window import Window
 
 Arguments = ParamSpec("Arguments")
@@ -263,6 +264,29 @@ class _Limited(Distribution):
         """log E[exp(power * sigma * Z) | inside the limits]."""
         return log_exponential_moment(self._window, power * self.sigma)
 
+    @abstractmethod
+    def _capped_mean(self, y: PerRow) -> PerRow:
+        """E[min(Y, y)]."""
+
+    def _ending_at(self, y: PerRow) -> PerRow:
+        """The right limit, lowered to y where that leaves some room."""
+        return np.where(y > self._low, np.minimum(y, self._high), self._high)
+
+    @elementwise
+    def crps(self, y: ArrayLike) -> PerRow:
+        # The score is y - 2 E[min(Y, y)] plus a part that does not depend on y, which many rows can read from a table.
+        has_lower_mean = self._logged or self.law.has_moment(1)
+        if self.mu.size < FEWEST_ROWS or self.sigma.ndim or not has_lower_mean:
+            return super().crps(y)
+
+        def rest(given: Named) -> Named:
+            law = type(self)(given["mu"], self.sigma, given["left"], given["right"], self.family)
+            median = law.ppf(0.5)
+            return {"rest": Distribution.crps(law, median) - median + 2 * law._capped_mean(median)}
+
+        inputs = {"mu": self.mu, "left": self.left, "right": self.right}
+        return floats(y) - 2 * self._capped_mean(floats(y)) + interpolated(rest, inputs, "mu")["rest"]
+
     def _inside_mean(self) -> PerRow:
         if self._logged:
             return np.exp(self.mu + self._log_exponential_moment(1))
@@ -314,6 +338,10 @@ class Truncated(_Limited):
     @elementwise
     def mean(self) -> PerRow:
         return self._full(self._inside_mean())
+
+    def _capped_mean(self, y: PerRow) -> PerRow:
+        below = Truncated(self.mu, self.sigma, self.left, self._ending_at(y), self.family)
+        return mixture_mean([(self.cdf(y), below.mean()), (self.sf(y), y)])
 
     @elementwise
     def var(self) -> PerRow:
@@ -393,12 +421,18 @@ class Censored(_Limited):
 
     def _atoms(self) -> list[tuple[PerRow, PerRow]]:
         """(probability, value) for each limit."""
+        if (self.left is None) != (self.right is None):
+            return [(-np.expm1(self._window.log_mass), self.right if self.left is None else self.left)]
         sides = ((self.left, self.law.log_cdf, self._window.a), (self.right, self.law.log_tail, self._window.b))
         return [(np.exp(log_chance(z)), limit) for limit, log_chance, z in sides if limit is not None]
 
     @elementwise
     def mean(self) -> PerRow:
         return self._full(mixture_mean([(np.exp(self._window.log_mass), self._inside_mean()), *self._atoms()]))
+
+    def _capped_mean(self, y: PerRow) -> PerRow:
+        capped = Censored(self.mu, self.sigma, self.left, self._ending_at(y), self.family)
+        return np.where(y > self._low, capped.mean(), y)
 
     @elementwise
     def var(self) -> PerRow:

@@ -234,5 +234,9 @@ class TwoPart(Distribution):
         within = (floats(q) - self._below) / self.passing
         return np.where((within <= 0) | (within > 1), self.limit, self.amount.ppf(np.clip(within, 0, 1)))
 
-    def _kinks(self) -> list[PerRow]:
-        return [self._below + self.passing * level for level in (0, *self.amount._kinks(), 1)]
+    @elementwise
+    def crps(self, y: ArrayLike) -> PerRow:
+        """From the amount's own scores, since all of it lies to one side of the limit."""
+        staying = 1 - self.passing
+        of_amount = self.amount.crps(y) - staying * self.amount.crps(self.limit)
+        return mixture_mean([(staying, np.abs(floats(y) - self.limit)), (self.passing, of_amount)])

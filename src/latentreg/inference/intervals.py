@@ -57,7 +57,11 @@ class Support:
     def restored(self, t: PerRow) -> PerRow:
         if self.is_chance:
             return special.ndtr(t)
+        if np.all(self._is_open):
+            return t
         one_sided = np.where(np.isinf(self.high), self.low + np.exp(t), self.high - np.exp(-t))
+        if np.all(np.isinf(self.low) != np.isinf(self.high)):
+            return one_sided
         two_sided = np.where(
             t < 0,
             self.low + (self.high - self.low) * special.expit(t),

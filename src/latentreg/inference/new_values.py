@@ -20,9 +20,10 @@ from latentreg.inference.fitted import Fitted
 from latentreg.inference.prediction import (
     Target,
     on_each_partition,
+    predictor_covariances,
     refuse_absorbed,
-    row_forms,
     spread_over,
+    variance_of,
     without_undetermined,
 )
 from latentreg.inference.predictor import Encoded, Predictor
@@ -36,6 +37,7 @@ from latentreg.variance.covariance import Covariance, critical_value
 KINDS = ("latent", "observed")
 COLUMNS = ("median", "pred_low", "pred_high")
 MOST_DF = 1e6  # with more, t is normal to six digits
+EXPANDED_FROM = 500  # df, from which four terms give t's quantile to nine digits
 FURTHEST_SCORE = 8.0  # a normal score beyond this has a tail that rounds to 0 beside 1
 NOISE = 1e-12  # a reach with this share of the median's variance has none: that is the error of numerical slopes
 
@@ -53,11 +55,24 @@ class Slopes(NamedTuple):
         first = {name: self.first.get(name, 0.0) + times * other.first.get(name, 0.0) for name in names}
         return Slopes(self.value + times * other.value, first)
 
+    def negated(self) -> "Slopes":
+        return Slopes(0.0, {}).plus(self, -1)
 
-def _noncentral_t(tail: float, df: PerRow, shift: PerRow) -> PerRow:
+
+def _t_quantile(tail: float, df: Array) -> Array:
+    """The upper one. Fisher's expansion (Abramowitz and Stegun 26.7.5) is far quicker than SciPy's search."""
+    z = -special.ndtri(tail)
+    terms = (z**3 + z) / 4, (5 * z**5 + 16 * z**3 + 3 * z) / 96, (3 * z**7 + 19 * z**5 + 17 * z**3 - 15 * z) / 384
+    quantile: Array = z + (terms[0] + (terms[1] + terms[2] / df) / df) / df
+    few = df < EXPANDED_FROM
+    quantile[few] = -special.stdtrit(df[few], tail)
+    return quantile
+
+
+def _noncentral_t(tail: float, df: Array, shift: PerRow) -> PerRow:
     """Its upper quantile: Johnson and Welch's approximation, scaled to be exact without a shift."""
     z = -special.ndtri(tail)
-    share = (z / special.stdtrit(df, tail)) ** 2
+    share = (z / _t_quantile(tail, df)) ** 2
     return (shift + np.sqrt(z**2 * share + (1 - share) * shift**2)) / share
 
 
@@ -95,48 +110,52 @@ class NewValues:
         if not isinstance(law, Distribution):
             raise DataError('A selection model records no value in some rows. Use kind="latent".')
         if not isinstance(law, Censored):
-            return [law.ppf(0.5), *(self._end_by_scores(encoded, law_of, side) for side in (LEFT, RIGHT))]
-        ends = [self._end_on_model_scale(encoded, self._law("latent", encoded), side) for side in (LEFT, RIGHT)]
+            return [law.ppf(0.5), *self._ends_by_scores(encoded, law_of)]
+        ends = self._ends_on_model_scale(encoded, self._law("latent", encoded))
         limits = encoded.limits.get(LEFT, -np.inf), encoded.limits.get(RIGHT, np.inf)
         return [law.ppf(0.5), *(np.clip(end, *limits) for end in ends)]
 
-    def _level(self, side: int) -> float:
-        return self.tail if side == LEFT else 1 - self.tail
-
-    def _end_on_model_scale(self, encoded: Encoded, law_of: LawOf, side: int) -> PerRow:
+    def _ends_on_model_scale(self, encoded: Encoded, law_of: LawOf) -> list[PerRow]:
         is_logged = self.predictor.model.encoder.rule.logged
 
-        def outwards(level: float, predictors: Predictors) -> PerRow:
-            quantile = law_of(predictors).ppf(level)
-            return side * (np.log(quantile) if is_logged else quantile)
+        def quantile(level: float, predictors: Predictors) -> PerRow:
+            value = law_of(predictors).ppf(level)
+            return np.log(value) if is_logged else value
 
-        centre, quantile = (self._slopes(partial(outwards, level), encoded) for level in (0.5, self._level(side)))
-        end = side * self._widened(encoded, centre, quantile)
-        return np.exp(end) if is_logged else end
+        ends = self._ends(encoded, lambda level: self._slopes(partial(quantile, level), encoded))
+        return [np.exp(end) if is_logged else end for end in ends]
 
-    def _end_by_scores(self, encoded: Encoded, law_of: LawOf, side: int) -> PerRow:
-        """For a law with a bound, the end is widened among its normal scores, and so stays within that bound."""
+    def _ends_by_scores(self, encoded: Encoded, law_of: LawOf) -> list[PerRow]:
+        """For a law with a bound, each end is widened among its normal scores, and so stays within that bound."""
         law = law_of(encoded.predictors)
 
         def at(level: float) -> Slopes:
             point = law.ppf(level)  # a quantile rises by as much as the score of a fixed point falls
-            slopes = self._slopes(lambda predictors: -side * special.ndtri(law_of(predictors).cdf(point)), encoded)
+            slopes = self._slopes(lambda predictors: -special.ndtri(law_of(predictors).cdf(point)), encoded)
             first = {name: np.where(np.isfinite(slope), slope, 0.0) for name, slope in slopes.first.items()}
-            return Slopes(side * special.ndtri(level), first)
+            return Slopes(special.ndtri(level), first)
 
-        score = self._widened(encoded, at(0.5), at(self._level(side)))
-        return law.ppf(special.ndtr(side * np.minimum(score, FURTHEST_SCORE)))
+        low, high = self._ends(encoded, at)
+        return [
+            law.ppf(special.ndtr(end)) for end in (np.maximum(low, -FURTHEST_SCORE), np.minimum(high, FURTHEST_SCORE))
+        ]
 
     def _slopes(self, function: Callable[[Predictors], PerRow], encoded: Encoded) -> Slopes:
         terms = self.predictor.derivatives(function, encoded.predictors)
         return Slopes(terms.value, terms.first)
 
-    def _widened(self, encoded: Encoded, centre: Slopes, quantile: Slopes) -> PerRow:
-        """The end of the interval. All values are measured outwards from the middle."""
+    def _ends(self, encoded: Encoded, quantile_at: Callable[[float], Slopes]) -> list[PerRow]:
+        centre, low, high = map(quantile_at, (0.5, self.tail, 1 - self.tail))
+        names = dict.fromkeys((*centre.first, *low.first, *high.first))
+        covariances = predictor_covariances(self.predictor.model.layout, encoded, names, self.covariance.matrix)
 
         def variance(of: Slopes) -> Array:
-            return row_forms(self.predictor.model.layout, encoded, of.first, self.covariance.matrix)
+            return variance_of(of.first, covariances, len(encoded.table))
 
+        return [-self._widened(variance, centre.negated(), low.negated()), self._widened(variance, centre, high)]
+
+    def _widened(self, variance: Callable[[Slopes], Array], centre: Slopes, quantile: Slopes) -> PerRow:
+        """The upper end of the interval, from the median and the fitted quantile."""
         reach = quantile.plus(centre, -1)
         of_centre, of_reach = variance(centre), variance(reach)
         shared = (variance(quantile) - of_centre - of_reach) / 2

@@ -1,8 +1,9 @@
 """Predictions: a pure function of the parameters and the rows, with delta-method standard errors."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
+from itertools import combinations_with_replacement
 from numbers import Real
 from typing import Any
 
@@ -15,9 +16,8 @@ from latentreg.fitting.predictive import RowLimits, or_infinite
 from latentreg.inference.fitted import Fitted
 from latentreg.inference.intervals import SigmaLimits, Support, interval
 from latentreg.inference.predictor import Encoded, Predictor
-from latentreg.likelihoods.derivatives import Derivatives, Predictors
+from latentreg.likelihoods.derivatives import Predictors
 from latentreg.sample.limits import Limits
-from latentreg.solve.matrix import Matrix
 from latentreg.solve.objective import Layout
 from latentreg.tables.table import Table
 from latentreg.variance.covariance import Covariance, critical_value
@@ -63,13 +63,28 @@ def spread_over(table: Table, part: Table, values: PerRow, fill: Any = np.nan) -
 
 def row_forms(layout: Layout, encoded: Encoded, first: dict[str, PerRow], matrix: Array) -> Array:
     """g' M g for each row's gradient, from its derivatives in the predictors."""
-    total = np.zeros(len(encoded.table))
-    ones = Matrix(np.ones((1, len(total))), 1)
-    names = list(first)
-    for position, one in enumerate(names):
-        for other in names[position:]:
-            left, right = encoded.designs.get(one, ones), encoded.designs.get(other, ones)
-            form = left.bilinear(matrix[layout[one], layout[other]], right)
+    return variance_of(first, predictor_covariances(layout, encoded, first, matrix), len(encoded.table))
+
+
+def predictor_covariances(
+    layout: Layout, encoded: Encoded, names: Iterable[str], matrix: Array
+) -> dict[tuple[str, str], PerRow]:
+    """x' M z in each row, for each unordered pair of some predictors."""
+    forms: dict[tuple[str, str], PerRow] = {}
+    with_designs_first = sorted(names, key=lambda name: name not in encoded.designs)
+    for one, other in combinations_with_replacement(with_designs_first, 2):
+        block = matrix[layout[one], layout[other]]
+        if other in encoded.designs:
+            forms[one, other] = encoded.designs[one].bilinear(block, encoded.designs[other])
+        else:
+            forms[one, other] = encoded.designs[one].dot(block[:, 0]) if one in encoded.designs else block[0, 0]
+    return forms
+
+
+def variance_of(first: dict[str, PerRow], covariances: dict[tuple[str, str], PerRow], rows: int) -> Array:
+    total = np.zeros(rows)
+    for (one, other), form in covariances.items():
+        if one in first and other in first:
             total += (1 if one == other else 2) * first[one] * first[other] * form
     return total
 
@@ -122,7 +137,7 @@ class Prediction:
         self, confidence: Confidence, encoded: Encoded, function: Callable[[Predictors], PerRow]
     ) -> dict[str, Array]:
         model, covariance = self.predictor.model, confidence.covariance
-        terms: Derivatives = self.predictor.derivatives(function, encoded.predictors)
+        terms = self.predictor.prediction_terms(self.target.kind, self.target.at, encoded, encoded.predictors)
         forms = partial(row_forms, model.layout, encoded, terms.first)
         along = partial(_row_slopes, model.layout, encoded, terms.first)
         error, df = covariance.std_errors(forms), covariance.degrees_of_freedom(forms)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ import pandas as pd
 
 from latentreg.arrays import Array, DenseOrSparse, PerRow
 from latentreg.errors import DataError
+from latentreg.families.interpolation import Named, interpolated
 from latentreg.fitting.estimate import BlindSpots
 from latentreg.fitting.model import Model
 from latentreg.fitting.predictive import TREATED, RowLimits
@@ -20,6 +22,7 @@ from latentreg.likelihoods.selection import INDEX
 from latentreg.sample.encoder import CERTAIN
 from latentreg.sample.limits import LEFT, RIGHT, Limits
 from latentreg.sample.selection import Selection
+from latentreg.solve.blocks import add
 from latentreg.solve.matrix import Matrix
 from latentreg.tables.columns import Column, Labels, Vocabulary
 from latentreg.tables.numeric import flags
@@ -237,6 +240,34 @@ class Predictor:
         ]
         return blind if masks and (blind := np.logical_or.reduce(masks)).any() else None
 
+    def prediction_terms(
+        self, kind: str, at: float | None, encoded: Encoded, predictors: Predictors, order: int = 1
+    ) -> Derivatives:
+        """A prediction with its derivatives up to some order, averaged over any draws of the absorbed effects."""
+
+        def of_rows(inputs: Named) -> Named:
+            limits = {side: inputs[side] for side in encoded.limits}
+            function = partial(self.model.predict, kind, limits=limits, at=at)
+            own = {name: inputs[name] for name in predictors}
+            if not order:
+                return {None: function(own)}
+            terms = self.derivatives(function, own, self.equations if order == 2 else ())
+            return {None: terms.value, **terms.first, **terms.second}
+
+        def given(predictors: Predictors) -> Named:
+            inputs: Named = {**predictors, **encoded.limits}
+            if self.model.is_additive(kind) or not self.model.smooth:
+                return of_rows(inputs)
+            return interpolated(of_rows, inputs, self.equations[0])
+
+        if encoded.deviations is None:
+            found = given(predictors)
+        else:
+            totals = reduce(add, (given({**predictors, MEAN: predictors[MEAN] + own}) for own in encoded.deviations))
+            found = {key: total / len(encoded.deviations) for key, total in totals.items()}
+        first = {key: term for key, term in found.items() if isinstance(key, str)}
+        return Derivatives(found[None], first, {key: term for key, term in found.items() if isinstance(key, tuple)})
+
     def derivatives(
         self, function: Callable[[Predictors], PerRow], predictors: Predictors, twice: Sequence[str] = ()
     ) -> Derivatives:
@@ -259,9 +290,8 @@ class Predictor:
                 terms.first[name], bends[name] = (above - below) / (2 * step), above + below - 2 * terms.value
         for one in (name for name in twice if name in bends):
             for other in bends:
-                if (
-                    one == other and not self.model.smooth
-                ):  # a corner's curvature shows only when spread over nearby rows
+                if one == other and not self.model.smooth:
+                    # A corner's curvature shows only when it is spread over nearby rows.
                     wide = np.std(predictors[one]) / 4 or np.inf
                     corner = (
                         sum(function({**predictors, one: predictors[one] + s * wide}) for s in (1, -1))

@@ -4,7 +4,9 @@ A prediction f depends on a variable only through the linear predictors. So its 
 f'(predictor) times the predictor's own slope, and only terms that contain the variable are ever evaluated again.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,6 +29,9 @@ DRIFT = 1e-6  # along a blind spot, for one spread of a variable: more than a nu
 STEP = 1e-5  # of a central difference: about the cube root of rounding error, where its two errors balance
 NEAR_ZERO = 1e-6  # of a variable's spread: nearer to zero, a step in proportion to the value would drown in rounding
 JUMP = 1e-3  # a term that moves by this share of its range within one step is not smooth there
+
+
+Columns = dict[str, Matrix]  # by equation, those that one variable is part of
 
 
 class Effect(NamedTuple):
@@ -89,6 +94,18 @@ class RowEffects:
         return RowEffects(self.values - other.values, self.gradient - other.gradient)
 
 
+@dataclass(frozen=True)
+class _AtLevel:
+    """The predictions with a factor set to one level in every row."""
+
+    terms: list[Derivatives]
+    gradient_of: Callable[[dict[str, PerRow]], Array]  # the chain rule there
+
+    @cached_property
+    def effects(self) -> RowEffects:
+        return RowEffects(self.terms[0].value, self.gradient_of(self.terms[0].first))
+
+
 def smooth_factors(design: Design, values: Values, variable: str) -> list[str]:
     """The factors that vary continuously with a variable."""
     return [
@@ -134,12 +151,11 @@ class BlockEffects:
     encoded: Encoded
     weights: Array | None
     measure: Measure = PLAIN
+    with_gradients: bool = True  # without them, only the effects' values mean anything
 
     def _derivatives(self, kind: str, predictors: dict[str, PerRow], twice: bool = False) -> Derivatives:
-        function = self.encoded.over_draws(
-            Target(kind, self.target.at).function(self.predictor.model, self.encoded.limits)
-        )
-        terms = self.predictor.derivatives(function, predictors, self.predictor.equations if twice else ())
+        order = twice + self.with_gradients
+        terms = self.predictor.prediction_terms(kind, self.target.at, self.encoded, predictors, order)
         return logarithm(terms, kind) if self.measure.of_prediction else terms
 
     def _weighted(self, term: PerRow) -> Array:
@@ -244,36 +260,43 @@ class BlockEffects:
         through_predictors = self._gradient({other: h * speed for other, h in bends.items()})
         return RowEffects(first * speed, through_predictors + self._through(equation, columns, first))
 
-    def _set(self, effect: Effect, level: Any) -> dict[str, tuple[Matrix, Matrix]]:
-        """For each equation that the effect touches, the columns involved: as they are, and at this level."""
-        table, rows, changes = self.encoded.table, len(self.encoded.table), {}
-        for name, values in self.encoded.values.items():
+    def _values_at(self, effect: Effect, level: Any) -> dict[str, Values]:
+        """For each equation that the effect touches, the factors that it changes, at this level."""
+        table, found = self.encoded.table, {}
+        column = constant(level, len(table))
+        for name in self.encoded.values:
             design = self.predictor.model.encoder.designs[name]
-            if not effect.of_term:
-                factors = [f for f, e in design.expressions.items() if effect.name in e.variables]
-                new = design.values(table.with_columns({effect.name: constant(level, rows)}), factors, extend=True)
-            elif effect.name in design.expressions:
-                new = {effect.name: design.checked(effect.name, constant(level, rows), table)}
-            else:
-                continue
-            if new:
-                changes[name] = (
-                    design.assemble(values, rows, list(new)),
-                    design.assemble(values | new, rows, list(new)),
-                )
-        return changes
+            if effect.of_term and effect.name in design.expressions:
+                found[name] = {effect.name: design.checked(effect.name, column, table)}
+            elif not effect.of_term and (
+                factors := [f for f, e in design.expressions.items() if effect.name in e.variables]
+            ):
+                found[name] = design.values(table.with_columns({effect.name: column}), factors, extend=True)
+        return found
 
-    def _at(self, changes: dict[str, tuple[Matrix, Matrix]]) -> list[Derivatives]:
+    def _columns(self, changed: dict[str, Values], as_recorded: bool = False) -> Columns:
+        designs, values, rows = self.predictor.model.encoder.designs, self.encoded.values, len(self.encoded.table)
+        return {
+            name: designs[name].assemble(values[name] if as_recorded else values[name] | new, rows, list(new))
+            for name, new in changed.items()
+        }
+
+    def _shifted(self, predictors: dict[str, PerRow], columns: Columns, sign: int) -> dict[str, PerRow]:
+        """With the part that some columns make added, or taken away."""
         theta, layout = self.predictor.theta, self.predictor.model.layout
-        moved = {
-            name: new.predictor(theta[layout[name]]) - old.predictor(theta[layout[name]])
-            for name, (old, new) in changes.items()
+        shift = np.add if sign > 0 else np.subtract
+        return predictors | {
+            name: shift(predictors[name], own.predictor(theta[layout[name]])) for name, own in columns.items()
         }
-        predictors = {
-            name: value + moved[name] if name in moved else value for name, value in self.encoded.predictors.items()
-        }
-        kinds = ("truncated", "probability") if self.target.kind == AMOUNT else (self.target.kind,)
-        return [self._derivatives(kind, predictors) for kind in kinds]
+
+    def _gradient_with(self, first: dict[str, PerRow], columns: Columns, recorded: Columns) -> Array:
+        """The chain rule, where some columns have taken the place of the recorded ones."""
+        gradient = self._gradient(first)
+        for name in columns.keys() & first.keys():
+            gradient += self._through(name, columns[name], first[name]) - self._through(
+                name, recorded[name], first[name]
+            )
+        return gradient
 
     def _in_regime(self, treated: float) -> RowEffects:
         predictors = self.encoded.predictors | {TREATED: np.full(len(self.encoded.table), treated)}
@@ -283,33 +306,45 @@ class BlockEffects:
         """The change from the first level to each other."""
         if effect.name == self.predictor.switch:
             return [self._in_regime(1.0) - self._in_regime(0.0)]
-        base_columns = self._set(effect, effect.levels[0])
-        base, results = self._at(base_columns), []
+        base_values = self._values_at(effect, effect.levels[0])
+        recorded = self._columns(base_values, as_recorded=True)
+        others = self._shifted(self.encoded.predictors, recorded, -1)
+        of_base = self._columns(base_values)
+        base, results = self._at_level(others, of_base, recorded), []
         for level in effect.levels[1:]:
-            columns = self._set(effect, level)
-            here = self._at(columns)
-            gap = here[0].value - base[0].value
-            # The amount part weighs the change by the mean of the two chances, so that the two parts add up.
-            chance = (here[1].value + base[1].value) / 2 if self.target.kind == AMOUNT else 1.0
-            gradient = np.zeros(self.predictor.gradient_size)
-            for sign, terms, changed in ((1, here, columns), (-1, base, base_columns)):
-                first = Derivatives(0.0, {name: sign * chance * d for name, d in terms[0].first.items()})
-                for of_chance in terms[1:]:
-                    first.add(Derivatives(0.0, {name: gap * d / 2 for name, d in of_chance.first.items()}))
-                gradient += self._gradient(first.first)
-                for name in changed.keys() & first.first.keys():
-                    old, new = (self._through(name, side, first.first[name]) for side in changed[name])
-                    gradient += new - old
-            results.append(RowEffects(np.where(self._is_blind(base_columns, columns), np.nan, chance * gap), gradient))
+            columns = self._columns(self._values_at(effect, level))
+            here = self._at_level(others, columns, recorded)
+            change = self._amount_change(base, here) if self.target.kind == AMOUNT else here.effects - base.effects
+            blind = self._is_blind(recorded, of_base, columns)
+            results.append(replace(change, values=np.where(blind, np.nan, change.values)) if np.any(blind) else change)
         return results
 
-    def _is_blind(self, base: dict[str, tuple[Matrix, Matrix]], other: dict[str, tuple[Matrix, Matrix]]) -> PerRow:
+    def _at_level(self, others: dict[str, PerRow], columns: Columns, recorded: Columns) -> _AtLevel:
+        """`others` are the predictors without the recorded columns."""
+        predictors = self._shifted(others, columns, 1)
+        kinds = ("truncated", "probability") if self.target.kind == AMOUNT else (self.target.kind,)
+        terms = [self._derivatives(kind, predictors) for kind in kinds]
+        return _AtLevel(terms, partial(self._gradient_with, columns=columns, recorded=recorded))
+
+    @staticmethod
+    def _amount_change(base: _AtLevel, other: _AtLevel) -> RowEffects:
+        """The change in the amount, weighted by the mean of the two chances so that the two parts add up."""
+        gap = other.terms[0].value - base.terms[0].value
+        chance = (other.terms[1].value + base.terms[1].value) / 2
+        gradients = []
+        for sign, level in ((1, other), (-1, base)):
+            of_amount, of_chance = level.terms
+            total = Derivatives(0.0, {name: sign * chance * slope for name, slope in of_amount.first.items()})
+            total.add(Derivatives(0.0, {name: gap * slope / 2 for name, slope in of_chance.first.items()}))
+            gradients.append(level.gradient_of(total.first))
+        return RowEffects(chance * gap, gradients[0] + gradients[1])
+
+    def _is_blind(self, recorded: Columns, base: Columns, other: Columns) -> PerRow:
         """Where the change is not determined. Unless the prediction is additive, that takes both of its ends."""
         blind: PerRow = False
         for name in other:
-            (old, one), (_, two) = base[name], other[name]
             for spot in self.predictor.spots(name):
-                blind = blind | (np.abs(two.dot(spot) - one.dot(spot)) > BLIND)
+                blind = blind | (np.abs(other[name].dot(spot) - base[name].dot(spot)) > BLIND)
                 if not self.predictor.keeps_blind:
-                    blind = blind | (np.abs(one.dot(spot) - old.dot(spot)) > BLIND)
+                    blind = blind | (np.abs(base[name].dot(spot) - recorded[name].dot(spot)) > BLIND)
         return blind

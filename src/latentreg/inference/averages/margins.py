@@ -150,7 +150,7 @@ class Job:
 
     @property
     def rows(self) -> Blocks[Table]:
-        return self.source.blocks(self.columns, self.fitted.model.encoder.row_width).map(self.population.rows)
+        return self.population.blocks(self.source, self.columns, self.fitted.model.encoder.row_width)
 
     def averages(self, wanted: GroupEffects) -> list[Average]:
         found = []

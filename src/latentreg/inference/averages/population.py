@@ -11,10 +11,11 @@ from latentreg.errors import DataError
 from latentreg.formula.derived import expressions_among, with_derived
 from latentreg.inference.fitted import Fitted
 from latentreg.sample.encoder import Encoder
+from latentreg.solve.blocks import Blocks, LocalBlocks
 from latentreg.tables.groups import Key, split
 from latentreg.tables.numeric import cell, numbers
 from latentreg.tables.sources import attach_arrays
-from latentreg.tables.table import Source, Table
+from latentreg.tables.table import Source, Table, block_slices
 
 
 class Group(NamedTuple):
@@ -36,6 +37,14 @@ class Population:
     @property
     def columns(self) -> list[str]:
         return [*self.by, *([self.weights] if self.weights else []), *(self.encoder.columns if self.encoder else ())]
+
+    def blocks(self, source: Source, columns: list[str], width: int) -> Blocks[Table]:
+        """In memory, each group's rows are brought together: a group costs some time in every block that it is in."""
+        blocks = source.blocks(columns, width)
+        if self.by and isinstance(source, Table) and len(slices := block_slices(len(source), width)) > 1:
+            order = np.concatenate(list(split(source, self.by).values()))
+            blocks = LocalBlocks([np.sort(order[rows]) for rows in slices], len(source), (source.take,))
+        return blocks.map(self.rows)
 
     def rows(self, table: Table) -> Table:
         if self.encoder is None:

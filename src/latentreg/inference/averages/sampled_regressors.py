@@ -56,7 +56,7 @@ def sampling_variances(
         or any(c not in source.names for c in design_columns)
     ):
         return None
-    tables = source.blocks([*columns, *design_columns], fitted.model.encoder.row_width).map(population.rows)
+    tables = population.blocks(source, [*columns, *design_columns], fitted.model.encoder.row_width)
     influence, free = fitted.estimate.influence, fitted.estimate.free
     if sampling.replicates:
         totals = tables.sum(partial(_replicate_totals, sampling.replicates, population, row_values))

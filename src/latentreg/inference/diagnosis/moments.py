@@ -7,11 +7,13 @@ goes through the chain rule like any other first derivative.
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import combinations_with_replacement
 from typing import NamedTuple
 
 import numpy as np
 
 from latentreg.arrays import Array, PerRow
+from latentreg.families.interpolation import Named, interpolated
 from latentreg.families.laws import NORMAL
 from latentreg.families.limited import Censored
 from latentreg.families.window import Window
@@ -63,7 +65,7 @@ def _passing_moment(error: Censored, recorded: Outcome, exact_range: ExactRange)
 
 
 class _Alike(NamedTuple):
-    """Rows that are all exact or all censored, with the test regressors among their designs."""
+    """Rows that are all exact, or all censored or bracketed, with the test regressors among their designs."""
 
     likelihood: Likelihood
     rows: Rows
@@ -128,15 +130,14 @@ class Moments:
     def _parts(self, piece: Piece) -> Iterator[_Alike]:
         model, (table, rows, equations) = self.subject.model, piece
         rows, (lowest, highest) = rows.numbered(), self.reporting.exact_range(table, rows)
-        if MEAN in equations:
-            regressors = self.regressors.of(rows)
-            rows.designs = rows.designs | {SPREAD: regressors, PASSING: regressors}
         exact = np.broadcast_to(rows.recorded.side == 0, rows.count)
         for kind in (rows.where(mask) for mask in (exact, ~exact) if mask.any()):
             for likelihood, some in model.parts(kind):
                 predictors = model.layout.predictors(
                     self.subject.theta, {name: some.designs[name] for name in equations}
                 )
+                if MEAN in equations:
+                    some.designs = some.designs | dict.fromkeys((SPREAD, PASSING), self.regressors.of(some))
                 yield _Alike(likelihood, some, predictors, (lowest[some.place_numbers], highest[some.place_numbers]))
 
     def _terms(self, part: _Alike) -> Derivatives:
@@ -153,6 +154,26 @@ class Moments:
         return terms
 
     def _expected_products(self, part: _Alike) -> Derivatives:
+        """They depend on a row only through its predictors and its limits, and so can often be read from a table."""
+        recorded = part.rows.recorded
+        inputs = {**part.predictors, "lowest": part.exact_range[0], "highest": part.exact_range[1]}
+        inputs |= {"floor": recorded.floor, "ceiling": recorded.ceiling}
+        inputs |= {("regressor", name): values for name, values in recorded.regressors.items()}
+        # What a row did record is not used, beyond whether it is a bracket.
+        example = np.argmax(np.not_equal(*recorded.ends))
+
+        def of_rows(given: Named) -> dict[tuple[str, str], PerRow]:
+            rows = part.rows.take(np.full(len(given[MEAN]), example))
+            regressors = {name: given["regressor", name] for name in recorded.regressors}
+            rows.recorded = replace(
+                rows.recorded, floor=given["floor"], ceiling=given["ceiling"], regressors=regressors
+            )
+            predictors = {name: given[name] for name in part.predictors}
+            return self._over_outcomes(_Alike(part.likelihood, rows, predictors, (given["lowest"], given["highest"])))
+
+        return Derivatives(0.0, {}, dict(interpolated(of_rows, inputs, MEAN)))
+
+    def _over_outcomes(self, part: _Alike) -> dict[tuple[str, str], PerRow]:
         model, rows = self.subject.model, part.rows
         error = model.own_error(part.predictors, rows.recorded.regressors)
         log_chances, derivatives = [], []
@@ -169,6 +190,7 @@ class Moments:
         for chance, first in zip(chances, derivatives, strict=True):
             root = np.sqrt(chance / mass)
             # An impossible outcome may have no finite score.
-            outer = products({name: np.where(root > 0, root * term, 0) for name, term in first.items()})
-            total.add(Derivatives(0.0, {}, {pair: term.sum(axis=0) for pair, term in outer.second.items()}))
-        return total
+            scaled = {name: np.where(root > 0, root * term, 0) for name, term in first.items()}
+            for one, other in combinations_with_replacement(scaled, 2):
+                total.add_second(one, other, np.einsum("kn,kn->n", scaled[one], scaled[other]))
+        return total.second
