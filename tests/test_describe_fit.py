@@ -167,10 +167,54 @@ def test_imputed_values_have_each_cells_weighted_mean(method, upper):
 def test_a_recorded_mean_is_one_of_amounts_when_the_outcome_is_their_logarithm():
     fit = lr.tobit("log(pay) ~ x", DATA.assign(pay=DATA.pay.mask(CAPPED, 4.0)), right=np.log(CAP))
     assert all(np.exp(each[CAPPED]).mean() == pytest.approx(4) for each in fit.imputations(2, 1, mean_above="recorded"))
+
+
+@pytest.mark.parametrize(
+    ("function", "options"), [("log", {}), ("log", {"mean_above": 3.2}), ("log10", {"mean_above": 3.2})]
+)
+def test_inequality_of_a_logarithm_in_the_formula_is_that_of_the_amounts(function, options):
+    fit = lr.tobit(f"np.{function}(pay) ~ x", DATA, right=getattr(np, function)(CAP), **DESIGN)
+    wanted = ["var_log", "gini", "top10", "top1"]
+    found, expected = (described(each, wanted, **options) for each in (fit, tobit(DATA, **DESIGN)))
+    pd.testing.assert_frame_equal(found, expected, rtol=2e-3)
+    assert described(fit).estimate["median"] == pytest.approx(
+        getattr(np, function)(described(tobit(DATA, **DESIGN)).estimate["median"])
+    )
+
+
+def test_a_known_mean_is_of_the_amounts_when_the_formula_takes_their_logarithm():
+    fit = lr.tobit("log2(pay) ~ x", DATA, right=np.log2(CAP))
+    assert (2 ** fit.impute(1, mean_above=3.2)[CAPPED]).mean() == pytest.approx(3.2)
+    with pytest.raises(lr.DataError, match="mean of the amounts"):
+        fit.impute(1, mean_above=np.log2(3.2))
+    with pytest.raises(lr.DataError, match="logarithm of the bound"):
+        fit.impute(1, upper=5000)
+    logged, plain = (
+        lr.by_group(lr.tobit, formula, DATA, by="half", **options)
+        for formula, options in (
+            ("log(pay) ~ x", {"right": np.log(CAP)}),
+            ("pay ~ x", {"right": CAP, "dist": "lognormal"}),
+        )
+    )
+    with quietly():
+        found, expected = (each.describe("gini", mean_above=3.2).estimate for each in (logged, plain))
+    assert found.tolist() == pytest.approx(expected.tolist(), abs=0.003)
+
+
+@pytest.mark.parametrize(("outcome", "limit"), [("log_pay", np.log(CAP)), ("log(pay + 1)", np.log(CAP + 1))])
+def test_inequality_is_refused_where_the_formula_does_not_show_the_amount(outcome, limit):
+    fit = lr.tobit(f"{outcome} ~ x", DATA.assign(log_pay=np.log(DATA.pay)), right=limit)
     with pytest.raises(lr.DataError, match="is a logarithm"):
         fit.describe("gini")
-    with pytest.raises(lr.DataError, match="cannot be a mean of log"):
+    with pytest.raises(lr.DataError, match="too far above"):
         fit.impute(1, mean_above=3500)
+
+
+def test_amounts_have_no_gini_under_unbounded_t_errors_on_their_logarithm():
+    fit = lr.tobit("log(pay) ~ x", DATA, right=np.log(CAP), dist="t", df=5)
+    with pytest.raises(lr.DataError, match="no mean"):
+        fit.describe("gini", upper=np.inf)
+    assert set(fit.describe(upper=np.inf).statistic) == {"mean", "sd", "p10", "median", "p90", "var_log"}
 
 
 def test_a_bound_truncates_the_law_and_does_not_clip_it():

@@ -39,8 +39,8 @@ _SHARED = {
     "level": ("float", "The confidence level of intervals, between 0 and 1."),
     "mean_above": (
         'number, column name, expression, array or "recorded", optional',
-        "The known mean of the top-coded values, to which the imputed ones are matched. Rows with the same mean are "
-        'one cell. "recorded" says that the capped rows hold it.',
+        "The known mean of the top-coded values, to which the imputed ones are matched. For `log(pay)` it is the mean "
+        'of pay. Rows with the same mean are one cell. "recorded" says that the capped rows hold it.',
     ),
     "method": ("str", '"draw" for a random value from beyond the limit, or "mean" for the mean there.'),
     "new_value": (
@@ -65,7 +65,7 @@ _SHARED = {
     "statistics": (
         "str or list of str, optional",
         'Any of "mean", "sd", "median", a percentile such as "p90", "var_log", "gini", and a top share such as "top1". '
-        "By default, the usual ones that the outcome defines.",
+        "By default, the usual ones that the outcome defines. For `log(pay)`, the last three describe pay itself.",
     ),
     "unseen": (
         '"error" or "nan"',

@@ -19,7 +19,7 @@ PIECES, DEGREE = 256, 5
 LEAST_SAVING = 3  # rows for each node: with fewer, the table costs about what it saves
 SMOOTH = 1e-7  # of a piece's rise. If its last Chebyshev term is smaller, the terms left out are near 1e-10 of that
 GLANCE = 1_000  # about so many rows show the usual range
-MARGIN = 0.5  # of that range. The table reaches no further on each side, so that an outlier cannot make it coarse
+MARGIN = 1.0  # of that range. The table reaches no further on each side, so that an outlier cannot make it coarse
 
 _NODES = (chebyshev.chebpts2(DEGREE + 1) + 1) / 2  # from 0 to 1, both included
 _TO_POWERS = np.linalg.inv(np.vander(_NODES))  # from the values at the nodes to coefficients, the highest first
@@ -36,10 +36,10 @@ def interpolated(function: Callable[[Named], Named], inputs: Named, along: Any) 
     x = inputs[along]
     if np.ndim(x) != 1 or len(x) < FEWEST_ROWS:
         return function(inputs)
-    glance = x[:: len(x) // GLANCE]
     with np.errstate(invalid="ignore"):
-        margin = MARGIN * np.ptp(glance)
-        low, high = np.maximum(x.min(), glance.min() - margin), np.minimum(x.max(), glance.max() + margin)
+        usual = np.quantile(x[:: len(x) // GLANCE], [0.01, 0.99])
+        margin = MARGIN * np.ptp(usual)
+        low, high = np.maximum(x.min(), usual[0] - margin), np.minimum(x.max(), usual[1] + margin)
     others = {name: values for name, values in inputs.items() if name != along and np.ndim(values)}
     if not -np.inf < low < high < np.inf or (found := _cells(others, len(x))) is None:
         return function(inputs)
@@ -85,11 +85,11 @@ def _read(at_nodes: Named, places: Array, cells: PerRow, cell_count: int) -> tup
     is_smooth = np.ones(cell_count * PIECES, dtype=bool)
     for name, values in at_nodes.items():
         values = np.broadcast_to(values, cell_count * _TABLE_ROWS).reshape(-1, len(_NODES)).T
-        powers = _TO_POWERS @ (values - values[0])  # so that a constant stays exact
+        powers = _TO_POWERS @ (values - values[0])  # differences keep the digits of a small rise
         powers[-1] = values[0]
         is_smooth &= np.isfinite(powers).all(axis=0)
-        if not results:
-            is_smooth &= np.abs(powers[0]) * _LAST_TERM <= SMOOTH * np.ptp(values, axis=0)
+        if not results:  # a level piece fails too, since it could hide a narrow bump between its nodes
+            is_smooth &= np.abs(powers[0]) * _LAST_TERM < SMOOTH * np.ptp(values, axis=0)
         total, term = powers[0].take(pieces, mode="clip"), np.empty(len(places))
         for coefficients in powers[1:]:
             total *= within

@@ -175,6 +175,7 @@ class Distribution(ABC):
         return []
 
 
+@documented
 class _Limited(Distribution):
     def __init__(
         self,

@@ -1,4 +1,7 @@
-"""The result of fitting any model. Its reports are here, and its other methods in the modules beside this one."""
+"""The result of fitting any model. Its reports are here, and its other methods in the modules beside this one.
+
+Most methods import their own code when they are called, so that a program which only fits starts sooner.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -16,7 +19,7 @@ from latentreg.inference import statistics
 from latentreg.inference.fitted import Fitted
 from latentreg.inference.wald import TestResult
 from latentreg.io.output import FilePath, write_text
-from latentreg.report import saving, summary
+from latentreg.report import summary
 from latentreg.tables.table import Table
 from latentreg.text import Text
 
@@ -120,6 +123,8 @@ class Fit(Predictions, Completion, Testing):
 
     def save(self, path: FilePath) -> None:
         """Write the model, without its data, as JSON for `lr.load`."""
+        from latentreg.report import saving
+
         saving.save(self._fitted, self._tests, path)
 
     # The plug-in hooks of maketables

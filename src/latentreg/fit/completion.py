@@ -7,10 +7,6 @@ import pandas as pd
 from latentreg.docstrings import documented
 from latentreg.families.limited import Seed
 from latentreg.fit.estimates import Estimates, Names
-from latentreg.inference import (
-    imputation,
-)
-from latentreg.inference.summaries import uncapped
 from latentreg.tables.groups import names_of
 
 
@@ -33,6 +29,8 @@ class Completion(Estimates):
         Series or DataFrame
             The completed outcome, under the rows' own index. It is a DataFrame with `flag`.
         """
+        from latentreg.inference import imputation
+
         return imputation.impute(self._fitted, data, method, [seed], flag, mean_above, upper)[0]
 
     def imputations(
@@ -45,6 +43,8 @@ class Completion(Estimates):
         list of Series
             Each is like a result of `impute`.
         """
+        from latentreg.inference import imputation
+
         seeds = imputation.seeds_for(count, seed)
         return imputation.impute(self._fitted, data, "draw", seeds, False, mean_above, upper, redraw=True)
 
@@ -70,4 +70,6 @@ class Completion(Estimates):
             A row for each group and `statistic`, with `estimate`, `std_error`, `conf_low` and `conf_high`. `tail_low`
             and `tail_high` are the range of the estimate under lighter and heavier tails than the model's.
         """
+        from latentreg.inference.summaries import uncapped
+
         return uncapped.describe(self._fitted, statistics, names_of(by), data, level, mean_above, upper, seed)

@@ -8,8 +8,6 @@ import pandas as pd
 from latentreg.docstrings import documented
 from latentreg.fitting.specify import Request
 from latentreg.inference import (
-    absorbed,
-    random_effects,
     ratios,
     statistics,
 )
@@ -168,6 +166,8 @@ class Estimates:
         DataFrame
             `factor`, `level` and `estimate`. A level that is wholly at a limit has no estimate, and no row.
         """
+        from latentreg.inference import absorbed
+
         return absorbed.fixed_effects(self._fitted)
 
     def random_effects(self) -> pd.DataFrame:
@@ -180,4 +180,6 @@ class Estimates:
         DataFrame
             A row for each group and term, with `factor`, `level`, `term`, `estimate` and `std_error`.
         """
+        from latentreg.inference import random_effects
+
         return random_effects.random_effects(self._fitted)

@@ -8,15 +8,9 @@ import pandas as pd
 from latentreg.docstrings import documented
 from latentreg.fit.estimates import Estimates, Names
 from latentreg.inference import (
-    new_values,
     prediction,
-    residuals,
     serving,
 )
-from latentreg.inference.averages import margins
-from latentreg.inference.averages.margins import Averaging
-from latentreg.inference.averages.treatment_effects import treatment_effects
-from latentreg.inference.given_group import predict_given_group
 from latentreg.inference.prediction import Target
 from latentreg.tables.groups import names_of
 
@@ -45,6 +39,8 @@ class Predictions(Estimates):
         """
         wanted = serving.targets_of(self._fitted.model, kind, q, value)
         if given_group:
+            from latentreg.inference.given_group import predict_given_group
+
             return serving.each_of(
                 wanted,
                 lambda target: predict_given_group(
@@ -75,6 +71,9 @@ class Predictions(Estimates):
             `estimate`, `std_error`, `conf_low` and `conf_high`. The interval stays within the prediction's range.
             With `new_value`: `median`, `pred_low` and `pred_high`.
         """
+        from latentreg.inference import new_values
+        from latentreg.inference.given_group import predict_given_group
+
         target = Target.of(self._fitted.model, kind, q, value)
         if given_group:
             return predict_given_group(self._fitted, data, target, (left, right), given_group, level, new_value, unseen)
@@ -118,8 +117,10 @@ class Predictions(Estimates):
             A row for each effect, and each value of `at` and `by`, with `estimate`, `std_error`, `statistic`,
             `p_value`, `conf_low` and `conf_high`.
         """
+        from latentreg.inference.averages import margins
+
         target = Target.of(self._fitted.model, kind or self._fitted.default_kind_with(left, right), q, value)
-        over = Averaging(data, at, by, left, right, weights)
+        over = margins.Averaging(data, at, by, left, right, weights)
         return margins.marginal_effects(self._fitted, target, over, names_of(variables) or None, level, slope=slope)
 
     def average_prediction(
@@ -146,8 +147,12 @@ class Predictions(Estimates):
             A row for each value of `at` and `by`, with `estimate`, `std_error`, `statistic`, `p_value`, `conf_low`
             and `conf_high`.
         """
+        from latentreg.inference.averages import margins
+
         target = Target.of(self._fitted.model, kind or self._fitted.default_kind_with(left, right), q, value)
-        return margins.average_predictions(self._fitted, target, Averaging(data, at, by, left, right, weights), level)
+        return margins.average_predictions(
+            self._fitted, target, margins.Averaging(data, at, by, left, right, weights), level
+        )
 
     def treatment_effects(
         self, *, at: Any = None, by: Names = None, data: Any = None, weights: Any = None, level: float = 0.95
@@ -160,7 +165,10 @@ class Predictions(Estimates):
             The `effect` "average", "on the treated" and "on the untreated", for each value of `at` and `by`, with
             `estimate`, `std_error`, `statistic`, `p_value`, `conf_low` and `conf_high`.
         """
-        return treatment_effects(self._fitted, Averaging(data, at, by, weights=weights), level)
+        from latentreg.inference.averages import margins
+        from latentreg.inference.averages.treatment_effects import treatment_effects
+
+        return treatment_effects(self._fitted, margins.Averaging(data, at, by, weights=weights), level)
 
     def decompose(
         self,
@@ -179,7 +187,9 @@ class Predictions(Estimates):
         DataFrame
             As for `margins`, with rows for each part of each effect.
         """
-        over = Averaging(data, at, by, weights=weights)
+        from latentreg.inference.averages import margins
+
+        over = margins.Averaging(data, at, by, weights=weights)
         return margins.split_effects(self._fitted, over, names_of(variables) or None, level)
 
     def forecast_scores(self, data: Any = None) -> Any:
@@ -190,4 +200,6 @@ class Predictions(Estimates):
         DataFrame
             `log_score` (minus the row's log-likelihood) and, where it is defined, `crps`.
         """
+        from latentreg.inference import residuals
+
         return residuals.forecast_scores(self._fitted, data)

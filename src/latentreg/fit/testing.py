@@ -12,16 +12,13 @@ from latentreg.families.limited import Seed
 from latentreg.fit.estimates import Estimates, Names
 from latentreg.inference import (
     likelihood_ratio,
-    profile,
-    residuals,
     wald,
 )
-from latentreg.inference.comparison import compare_distributions
-from latentreg.inference.diagnosis import Diagnosis, diagnose
 from latentreg.inference.wald import TestResult
 
 if TYPE_CHECKING:
     from latentreg.fit import Fit
+    from latentreg.inference.diagnosis import Diagnosis
 
 
 @documented
@@ -98,9 +95,11 @@ class Testing(Estimates):
         DataFrame
             A row for each term, with `conf_low` and `conf_high`.
         """
+        from latentreg.inference import profile
+
         return profile.profile_intervals(self._fitted, terms, level)
 
-    def diagnose(self, method: str = "expected") -> Diagnosis:
+    def diagnose(self, method: str = "expected") -> "Diagnosis":
         """Test the fit's assumptions, and say what to try next.
 
         Parameters
@@ -113,6 +112,8 @@ class Testing(Estimates):
         Diagnosis
             It prints as a short report.
         """
+        from latentreg.inference.diagnosis import diagnose
+
         return diagnose(self._fitted, method)
 
     def compare_distributions(
@@ -137,6 +138,8 @@ class Testing(Estimates):
             One row for each distribution, the best first: `dist`, `loglik`, `parameters`, `aic`, `bic`, `delta_aic`,
             the average predictions and effects without the limits, and `note`.
         """
+        from latentreg.inference.comparison import compare_distributions
+
         return compare_distributions(self._fitted, dists, quantiles, value, variables)
 
     def residuals(self, kind: str = "generalised", *, data: Any = None, seed: Seed = None) -> Any:
@@ -156,4 +159,6 @@ class Testing(Estimates):
         Series
             Under the rows' own index.
         """
+        from latentreg.inference import residuals
+
         return residuals.residuals(self._fitted, kind, data, seed)

@@ -19,8 +19,9 @@ from latentreg.fitting.variance_options import VarianceChoice
 from latentreg.inference.averages.margins import Averaging, average_predictions, marginal_effects
 from latentreg.inference.fitted import Fitted
 from latentreg.inference.likelihood_ratio import observations, parameter_count
+from latentreg.inference.logarithms import could_be_logged
 from latentreg.inference.prediction import Target
-from latentreg.inference.refitting import changed, could_be_logged, names_in_scope
+from latentreg.inference.refitting import changed, names_in_scope
 from latentreg.likelihoods.location_scale import MEAN
 
 ON_ANY_VALUES = ("normal", "logistic", "t")
@@ -76,7 +77,7 @@ def _sensible(fitted: Fitted) -> tuple[str, ...]:
     model = fitted.model
     if model.encoder.designs[MEAN].offset is not None:  # it means one thing for an outcome, and another for its log
         return ON_POSITIVE_VALUES if model.family.logged else ON_ANY_VALUES
-    if model.family.logged or could_be_logged(model):
+    if model.family.logged or could_be_logged(model.encoder.rule):
         return ON_ANY_VALUES + ON_POSITIVE_VALUES
     return ON_ANY_VALUES
 

@@ -61,7 +61,8 @@ def means_by_group(
     is_known = ~np.isnan(tops.means)
     if len(np.unique(pieces[is_known])) == len(np.unique(tops.means[is_known])):
         return None
-    values = (tops.values + sum(impute(seed)[tops.places] for seed in range(1, SHARING_DRAWS))) / SHARING_DRAWS
+    draws = np.array([tops.values, *(impute(seed)[tops.places] for seed in range(1, SHARING_DRAWS))])
+    values = (draws if top.amount_unit is None else np.exp(top.amount_unit * draws)).mean(axis=0)
     weights, means = np.maximum(tops.weights, TINY), np.full(len(table), np.nan)
     own = np.bincount(pieces, weights * values) / np.bincount(pieces, weights)
     means[tops.places] = np.where(is_known, own[pieces], np.nan)

@@ -23,11 +23,11 @@ class Excess:
     distances: Array
     is_ratio: Array
     crowding: PerRow  # one over the distance to the bound, and so 0 without one
-    mean_is_of_exponential: bool  # the values are logarithms, but the given mean is of the amounts
+    mean_unit: float | None  # given where the values are logarithms, but means are of the amounts, exp(this * value)
 
     @classmethod
     def of(
-        cls, values: Array, limits: Array, bounds: PerRow, are_logarithms: bool, mean_is_of_exponential: bool = False
+        cls, values: Array, limits: Array, bounds: PerRow, are_logarithms: bool, mean_unit: float | None = None
     ) -> "Excess":
         is_ratio = (limits > 0) & (not are_logarithms)
 
@@ -37,7 +37,7 @@ class Excess:
         with np.errstate(divide="ignore", invalid="ignore"):
             plain, crowding = distance(values), 0.0 if np.isinf(bounds).all() else 1 / distance(bounds)
         room_left = np.maximum(1 - plain * crowding, np.finfo(float).eps)
-        return cls(limits, plain / room_left, is_ratio, crowding, mean_is_of_exponential)
+        return cls(limits, plain / room_left, is_ratio, crowding, mean_unit)
 
     def stretched(self, factors: PerRow) -> "Excess":
         return replace(self, distances=self.distances * factors)
@@ -64,10 +64,13 @@ class Excess:
 
     def amounts(self, values: Array) -> Array:
         """What the given mean is a mean of."""
-        return np.exp(values) if self.mean_is_of_exponential else values
+        return values if self.mean_unit is None else np.exp(self.mean_unit * values)
+
+    def from_amounts(self, amounts: Array) -> Array:
+        return amounts if self.mean_unit is None else np.log(amounts) / self.mean_unit
 
     def amount_slopes(self, values: Array) -> PerRow:
-        return np.exp(values) if self.mean_is_of_exponential else 1.0
+        return 1.0 if self.mean_unit is None else self.mean_unit * self.amounts(values)
 
     def factors_for(self, means: Array, cells: Array, weights: Array, tolerance: float = MATCHED) -> Array:
         """The stretch that gives each cell its mean: 1 where that is NaN, and the widest where it is out of reach."""

@@ -1,7 +1,6 @@
 """What is known of the values above a top code, beside the model: their mean, and a bound."""
 
 import ast
-import re
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
@@ -9,12 +8,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from latentreg.arrays import Array, PerRow
+from latentreg.arrays import TINY, Array, PerRow
 from latentreg.errors import DataError, warn
 from latentreg.families.laws import StudentT
 from latentreg.families.limited import Censored
 from latentreg.fitting.model import Model
 from latentreg.formula.derived import expressions_among, with_derived
+from latentreg.inference.logarithms import function_of, is_logarithm, log_of_base_in_formula, syntax_of, unit_of_amounts
 from latentreg.inference.stretching import Excess
 from latentreg.sample.recording import Intervals, Rule
 from latentreg.tables.numeric import numbers
@@ -26,15 +26,7 @@ RECORDED = "recorded"
 # public files of 30,000 men are 11 and 26 times their 98th percentiles.
 DEFAULT_REACH = 7.0
 LARGEST_LOG_EXCESS = 10.0  # a mean of logarithms that is further above the limit was given as an amount
-_LOG_CALL = re.compile(r"(np\.|numpy\.)?log(1p|2|10)?\(.*")
-_NATURAL_LOG_CALL = re.compile(r"(np\.|numpy\.)?log(1p)?")
-_LOG_NAME = re.compile(r"(.*[_. ])?(log|ln)([_. ].*)?|(log|ln|l)(wage|pay|inc|earn|sal|week|hour|hr|w$|y$).*", re.I)
-
-
-def is_logarithm(rule: Rule) -> bool:
-    """Whether the formula's left side is itself a logarithm: log(pay), or a column named like log_pay or lwage."""
-    outcome = rule.outcomes[0]
-    return (_LOG_NAME if outcome.is_column else _LOG_CALL).fullmatch(outcome.text) is not None
+LARGEST_LOG_BOUND = 40.0  # and so was a bound that is this far above it
 
 
 def explodes(model: Model) -> bool:
@@ -59,26 +51,22 @@ def _checked(option: str, value: Any) -> float | str | None:
     return float(value)
 
 
-def _holds_log_of_mean(rule: Rule) -> bool:
-    """For means that the capped rows hold: whether the left side is their logarithm, and not they themselves."""
+def _unit_of_recorded_mean(rule: Rule) -> float | None:
+    """For means that the capped rows hold: the log of the base if the left side is their logarithm, and else None."""
     if isinstance(rule, Intervals):
         raise DataError('Brackets hold no mean, so mean_above="recorded" has no place. Give a number or a column.')
     outcome = rule.outcomes[0]
     if outcome.is_column:
-        return is_logarithm(rule)
-    tree = ast.parse(re.sub("`[^`]*`", "column", outcome.text.strip("{}")), mode="eval").body
-    is_log = isinstance(tree, ast.Call) and _NATURAL_LOG_CALL.fullmatch(ast.unparse(tree.func)) is not None
-    curved = [
-        node
-        for node in ast.walk(tree)
-        if isinstance(node, ast.Pow) or (isinstance(node, ast.Call) and ast.unparse(node.func) not in ("I", "Q"))
-    ]
-    if len(curved) > is_log:
+        return 1.0 if is_logarithm(rule) else None
+    tree = syntax_of(outcome)
+    unit = 1.0 if function_of(tree) == "log1p" else log_of_base_in_formula(rule)
+    curved = [node for node in ast.walk(tree) if isinstance(node, ast.Pow) or function_of(node) not in (None, "I", "Q")]
+    if len(curved) > (unit is not None):
         raise DataError(
             f"The mean of {outcome.text} does not follow from the mean that the capped rows hold, so "
             'mean_above="recorded" cannot serve. Model the amount itself, with dist="lognormal" if it is skewed.'
         )
-    return is_log
+    return unit
 
 
 @dataclass(frozen=True)
@@ -89,7 +77,8 @@ class TopCode:
     upper: float | str | None = None
     is_recorded: bool = False  # the capped rows hold the mean
     is_logarithm: bool = False  # the outcome is one
-    holds_log_of_mean: bool = False
+    amount_unit: float | None = None  # for log(pay) and the like: pay is exp(this times the outcome)
+    mean_unit: float | None = None  # the same, for what the means above the top code are means of
 
     @classmethod
     def given(cls, model: Model, source: Source, mean_above: Any, upper: Any) -> tuple[Source, "TopCode"]:
@@ -98,7 +87,12 @@ class TopCode:
         source, named = attach_arrays(source, {"mean_above": None if is_recorded else mean_above, "upper": upper})
         source = with_derived(source, expressions_among(named.values(), source))
         mean, bound = (_checked(option, value) for option, value in named.items())
-        top = cls(mean, bound, is_recorded, is_logarithm(rule), is_recorded and _holds_log_of_mean(rule))
+        amount_unit = mean_unit = unit_of_amounts(model.encoder.rule)
+        if is_recorded:
+            mean_unit = _unit_of_recorded_mean(rule)
+        elif mean is None and bound == np.inf and explodes(model):  # the amounts have no mean
+            mean_unit = None
+        top = cls(mean, bound, is_recorded, is_logarithm(rule), amount_unit, mean_unit)
         source.require(top.columns)
         if upper is None and explodes(model):
             warn(
@@ -131,19 +125,31 @@ class TopCode:
                 f"upper= is {bounds[no_room][0]:.12g} in {table.row(no_room)}, whose value is known to exceed "
                 f"{lower[no_room][0]:.12g}. Give a higher bound, on the scale of the formula's left side."
             )
+        if (
+            self.is_logarithm
+            and (far := (bounds < np.inf) & (bounds > lower + LARGEST_LOG_BOUND) & (upper == np.inf)).any()
+        ):
+            raise DataError(
+                f"upper= is {bounds[far][0]:.12g} in {table.row(far)}, but the outcome is a logarithm. Give the "
+                "logarithm of the bound, as for the limits."
+            )
         return np.asarray(np.minimum(upper, bounds))
 
     def means(self, rule: Rule, table: Table, limits: Array, bounds: Array) -> Array:
-        """The known mean of each top-coded row's cell, or NaN where it has none."""
+        """The known mean of each top-coded row's cell on the outcome's scale, or NaN where it has none."""
         if self.is_recorded:
             means = rule.outcome(table)[0]
         elif isinstance(self.mean, str):
             means = numbers(table, self.mean).astype(float)
         else:
             means = np.full(len(table), np.nan if self.mean is None else self.mean)
+        given = means
         if self.is_recorded:
             too_low = rule.reached(limits, means, 1, table) & ~np.isnan(means)
             advice = "Give the top code itself as right=. If only some capped rows hold a mean, name a column of means."
+        elif self.amount_unit is not None:
+            means = np.log(np.maximum(given, TINY)) / self.amount_unit
+            too_low, advice = means <= limits, f"It is the mean of the amounts above the top code, not of {rule.name}."
         else:
             too_low, advice = means <= limits, "It is the mean of the values above the top code."
         problems = (
@@ -151,16 +157,16 @@ class TopCode:
             (means >= bounds, "is not below upper=, or the point of truncation. Correct one or the other."),
             (
                 self.is_logarithm & (means - limits > LARGEST_LOG_EXCESS),
-                f'cannot be a mean of {rule.name}. To match the mean of the amounts, model them with dist="lognormal".',
+                f"is too far above the limit of {rule.name}. For a mean of amounts, write the left side as log(pay).",
             ),
         )
         for wrong, reason in problems:
             if wrong.any():
-                raise DataError(f"mean_above= is {means[wrong][0]:.12g} in {table.row(wrong)}, which {reason}")
+                raise DataError(f"mean_above= is {given[wrong][0]:.12g} in {table.row(wrong)}, which {reason}")
         return np.asarray(means)
 
     def excess(self, values: Array, limits: Array, bounds: PerRow) -> Excess:
-        return Excess.of(values, limits, bounds, self.is_logarithm, self.holds_log_of_mean)
+        return Excess.of(values, limits, bounds, self.is_logarithm, self.mean_unit)
 
     def note_coverage(self, means: Array) -> None:
         """Say so if the known means do not reach all the top-coded rows."""

@@ -12,7 +12,6 @@ from latentreg.fitting.model import AUXILIARY
 from latentreg.fitting.parameterised import Range
 from latentreg.fitting.wording import Wording
 from latentreg.formula.random_terms import name_of
-from latentreg.inference.averages.treatment_effects import own_treatment_effects
 from latentreg.inference.fitted import Fitted
 from latentreg.inference.ratios import log_of_base
 from latentreg.inference.statistics import information_criteria, r_squared
@@ -180,7 +179,10 @@ def parameter_rows(fitted: Fitted, level: float, as_ratios: bool = False, rest: 
             rows.append([indent + printable(term), number_text(estimate) or missing, *figures])
         if len(members) > MOST_ROWS:
             rows.append([f"... {len(members) - MOST_ROWS:,} {rest}", *[""] * 6])
-    if fitted.model.treatment and (effects := own_treatment_effects(fitted, level)) is not None:
+    if fitted.model.treatment:
+        from latentreg.inference.averages.treatment_effects import own_treatment_effects  # few models need it
+
+        effects = own_treatment_effects(fitted, level)
         rows.append([f"effect of {printable(fitted.model.treatment.column)}", *[""] * 6])
         for name, estimate, *figures in effects.itertuples(index=False):
             rows.append([f"  {name}", number_text(estimate) or "undetermined", *_figures(*figures)])

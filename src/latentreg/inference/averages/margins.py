@@ -28,10 +28,10 @@ from latentreg.inference.averages.sampled_regressors import Means, sampling_vari
 from latentreg.inference.averages.variables import Variables, choose_variables, formula_order
 from latentreg.inference.fitted import Fitted
 from latentreg.inference.intervals import CHANCES, SigmaLimits, Support, interval
+from latentreg.inference.logarithms import log_of_base_in_formula
 from latentreg.inference.parameters import inference
 from latentreg.inference.prediction import Target
 from latentreg.inference.predictor import Predictor
-from latentreg.inference.ratios import log_of_base_in_formula
 from latentreg.likelihoods.location_scale import MEAN
 from latentreg.solve.blocks import Blocks
 from latentreg.tables.groups import Key, in_order, names_of
@@ -218,9 +218,10 @@ def _with_usable_bases(variables: Variables, averages: list[Average]) -> Variabl
 
 def _measure(fitted: Fitted, slope: str, kind: str) -> Measure:
     check_choice("slope", slope, MEASURES)
-    if MEASURES[slope].of_prediction and kind not in CHANCES and log_of_base_in_formula(fitted.model) is not None:
+    rule = fitted.model.encoder.rule
+    if MEASURES[slope].of_prediction and kind not in CHANCES and log_of_base_in_formula(rule) is not None:
         raise DataError(
-            f"The outcome, {fitted.model.encoder.rule.name}, is a logarithm already, so its changes are proportional "
+            f"The outcome, {rule.name}, is a logarithm already, so its changes are proportional "
             f'ones. Use slope="{slope.replace("ey", "dy")}".'
         )
     return MEASURES[slope]

@@ -62,12 +62,13 @@ def treatment_effects(fitted: Fitted, over: Averaging, level: float, quietly: bo
     return pd.DataFrame(labels).assign(**inference_on(fitted, averages, level)[0])
 
 
-def own_treatment_effects(fitted: Fitted, level: float = 0.95) -> pd.DataFrame | None:
-    """Those over the fitted rows, for a summary. None if the model has no treatment."""
-    return None if fitted.model.treatment is None else treatment_effects(fitted, Averaging(), level, quietly=True)
+def own_treatment_effects(fitted: Fitted, level: float = 0.95) -> pd.DataFrame:
+    """Those over the fitted rows, for a summary."""
+    return treatment_effects(fitted, Averaging(), level, quietly=True)
 
 
 def saved_treatment_effects(fitted: Fitted) -> dict[str, list[float]] | None:
     """Each one's estimate and standard error, which a model without its rows could not compute."""
-    table = own_treatment_effects(fitted)
-    return None if table is None else table.set_index("effect")[["estimate", "std_error"]].T.to_dict("list")
+    if fitted.model.treatment is None:
+        return None
+    return own_treatment_effects(fitted).set_index("effect")[["estimate", "std_error"]].T.to_dict("list")

@@ -19,7 +19,8 @@ from latentreg.inference.diagnosis.sample import SAMPLE_WEIGHT, Sample
 from latentreg.inference.diagnosis.score_tests import ONE_EQUATION, SHAPE, VARIANCE
 from latentreg.inference.diagnosis.subject import Subject, is_censored
 from latentreg.inference.fitted import Fitted
-from latentreg.inference.refitting import changed, could_be_logged, names_in_scope
+from latentreg.inference.logarithms import could_be_logged
+from latentreg.inference.refitting import changed, names_in_scope
 from latentreg.likelihoods.location_scale import MEAN, SCALE
 from latentreg.sample.batch import Batch
 from latentreg.sample.sampling import Sampling
@@ -98,7 +99,7 @@ class Alternatives:
                 for law in laws
                 if law != model.family.name or "df" in request.options
             ]
-        if could_be_logged(model):
+        if could_be_logged(model.encoder.rule):
             lognormal = changed(request, without=["df"], dist="lognormal")
             yield [Candidate('dist="lognormal"', lognormal, must_fit_better=True, same_units=False)]
 
@@ -121,7 +122,7 @@ class Alternatives:
     def _two_parts(self) -> Iterator[list[Candidate]]:
         request = self.fitted.request
         candidates = [Candidate("lr.hurdle", changed(request, "hurdle"))]
-        if could_be_logged(self.fitted.model):
+        if could_be_logged(self.fitted.model.encoder.rule):
             lognormal = changed(request, "hurdle", ["df"], dist="lognormal")
             candidates.append(Candidate('lr.hurdle with dist="lognormal"', lognormal, same_units=False))
         yield candidates if self._is_narrow else []

@@ -163,11 +163,8 @@ class DescribedRows:
         for group in self.groups:
             own = points.of_rows(group.hidden)
             weights = np.concatenate([self.weights[group.exact], point_weights[own]])
-            yield (
-                group,
-                own,
-                WeightedSample.of(self.completed(group, values[own]), weights, self.observations(group.rows)),
-            )
+            sample = WeightedSample.of(self.completed(group, values[own]), weights, self.observations(group.rows))
+            yield group, own, replace(sample, amount_unit=self.top.amount_unit)
 
     def completed(self, group: Group, values: Array) -> Array:
         return np.concatenate([self.recorded[group.exact], values])

@@ -1,13 +1,13 @@
 """The statistics of a weighted sample, with their influence functions. All follow from one sort."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 from scipy import special
 
 from latentreg.arrays import Array
-from latentreg.inference.summaries.statistics import Kind, Statistic
+from latentreg.inference.summaries.statistics import OF_AMOUNTS, Kind, Statistic
 
 REACHED = 1e-12  # a running sum of weights may fall this far short of a level that it reaches in exact arithmetic
 DENSITY_WINDOW = 2.0  # standard errors of a quantile's level, on each side: about the span of its interval
@@ -25,6 +25,7 @@ class WeightedSample:
     shares: Array  # their weights, which sum to 1
     order: Array
     size: float  # the effective number of observations, which sets only the window for a quantile's density
+    amount_unit: float | None = None  # for logarithms: inequality is that of the amounts, exp(this * value)
 
     @classmethod
     def of(cls, values: Array, weights: Array | None = None, size: float | None = None) -> "WeightedSample":
@@ -37,9 +38,18 @@ class WeightedSample:
         """The same observations with other values, in the order first given. It is quick if few ranks change."""
         values = values[self.order]
         if (values[1:] >= values[:-1]).all():
-            return WeightedSample(values, self.shares, self.order, self.size)
+            return replace(self, values=values)
         again = np.argsort(values, kind="stable")
-        return WeightedSample(values[again], self.shares[again], self.order[again], self.size)
+        return replace(self, values=values[again], shares=self.shares[again], order=self.order[again])
+
+    @cached_property
+    def _amounts(self) -> "WeightedSample":
+        """Inequality has no unit, so the largest amount is 1, and none overflows."""
+        assert self.amount_unit is not None
+        return replace(self, values=np.exp(self.amount_unit * (self.values - self.values[-1])), amount_unit=None)
+
+    def _is_of_amounts(self, statistic: Statistic) -> bool:
+        return self.amount_unit is not None and statistic.kind in OF_AMOUNTS
 
     @cached_property
     def _cdf(self) -> Array:
@@ -79,12 +89,16 @@ class WeightedSample:
 
     def defines(self, statistic: Statistic) -> bool:
         """Logarithms need positive values, and shares of a total need a positive total."""
+        if self._is_of_amounts(statistic):
+            return self._amounts.defines(statistic)
         if statistic.kind is Kind.VAR_LOG:
             return bool(self.values[0] > 0)
         return self.mean > 0 or statistic.kind not in (Kind.GINI, Kind.TOP_SHARE)
 
     def estimate(self, statistic: Statistic) -> float:
         """NaN where the sample does not define it."""
+        if self._is_of_amounts(statistic):
+            return self._amounts.estimate(statistic)
         if not self.defines(statistic):
             return np.nan
         match statistic.kind:
@@ -103,6 +117,8 @@ class WeightedSample:
 
     def influence(self, statistic: Statistic) -> Array:
         """The statistic's derivative in each value's share. Its sampling error is that of this array's mean."""
+        if self._is_of_amounts(statistic):
+            return self._amounts.influence(statistic)
         values, mean, estimate = self.values, self.mean, self.estimate(statistic)
         if np.isnan(estimate):
             return np.full(len(values), np.nan)
@@ -125,6 +141,8 @@ class WeightedSample:
 
     def slope(self, statistic: Statistic) -> Array:
         """The statistic's derivative in each value, divided by that value's share."""
+        if self.amount_unit is not None and self._is_of_amounts(statistic):
+            return np.asarray(self._amounts.slope(statistic) * self.amount_unit * self._amounts.values)
         values, mean, estimate = self.values, self.mean, self.estimate(statistic)
         if np.isnan(estimate):
             return np.full(len(values), np.nan)

@@ -25,6 +25,9 @@ class Kind(Enum):
     TOP_SHARE = "top"
 
 
+OF_AMOUNTS = (Kind.VAR_LOG, Kind.GINI, Kind.TOP_SHARE)  # these have no meaning for a logarithm
+
+
 @dataclass(frozen=True)
 class Statistic:
     name: str  # as the user wrote it

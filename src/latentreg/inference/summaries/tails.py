@@ -76,7 +76,7 @@ class Tails:
         mean_by_cell = CellAverage(self.cells, self.weights, len(is_known))
         floors, own = (mean_by_cell(excess.amounts(values)) for values in (excess.limits, self.modelled[self.tops]))
         means = floors + ratio * (own - floors)
-        means = np.where(is_known, self.known_means, np.log(means) if excess.mean_is_of_exponential else means)
+        means = np.where(is_known, self.known_means, excess.from_amounts(means))
         if is_known.any():
             excess = replace(excess, distances=excess.distances ** of_cells(np.where(is_known, power, 1.0), self.cells))
         return self._with_means(excess, means, MATCHED if is_known.any() else ROUGHLY).values

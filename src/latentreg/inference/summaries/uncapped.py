@@ -1,35 +1,42 @@
 """`fit.describe`: statistics of the outcome with exact rows as recorded, and the others as the fit imputes them."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from latentreg.errors import DataError, warn
-from latentreg.families.limited import Seed, check_seed
+from latentreg.families.exponential_moments import has_exponential_moment
+from latentreg.families.limited import Seed, Truncated, check_seed
 from latentreg.inference import imputation
 from latentreg.inference.fitted import Fitted
 from latentreg.inference.summaries.figures import Figures
 from latentreg.inference.summaries.linearised import Linearised, is_linearisable
 from latentreg.inference.summaries.redrawn import redrawn_figures
 from latentreg.inference.summaries.rows import DescribedRows
-from latentreg.inference.summaries.statistics import Kind, Statistic, parse_statistics, summary_frame
+from latentreg.inference.summaries.statistics import OF_AMOUNTS, Kind, Statistic, parse_statistics, summary_frame
 from latentreg.inference.top_codes import TopCode
 from latentreg.likelihoods.outcome import taken
 from latentreg.variance.covariance import critical_value
 
 DEFAULTS = ("mean", "sd", "p10", "median", "p90", "var_log", "gini", "top10", "top1")
-OF_AMOUNTS = (Kind.VAR_LOG, Kind.GINI, Kind.TOP_SHARE)
 MOMENTS = {Kind.MEAN: 1, Kind.GINI: 1, Kind.TOP_SHARE: 1, Kind.SD: 2}  # the order that each statistic needs
 
 
-def _finite_moments(rows: DescribedRows, fill: imputation.FromFit) -> int:
-    """How many of the first two moments exist, in the rows whose tails are the heaviest."""
+class _Moments(NamedTuple):
+    """How many of the first two moments exist."""
+
+    of_outcome: int = 2
+    of_amounts: int = 2  # fewer, where the outcome is their logarithm. Only their mean is ever needed
+
+
+def _finite_moments(rows: DescribedRows, fill: imputation.FromFit) -> _Moments:
+    """In the rows whose tails are the heaviest."""
     (open_rows,) = np.isinf(rows.bounded_upper - rows.lower).nonzero()
     encoded = fill.predictor.encode(table := rows.hidden_table.take(open_rows))
     if not len(encoded.table):
-        return 2
+        return _Moments()
     varying = [values for values in encoded.predictors.values() if np.ndim(values)]
     extreme = np.unique([pick(values) for values in varying for pick in (np.argmin, np.argmax)])
     chosen = open_rows[table.places_of(encoded.table)][extreme]
@@ -39,23 +46,28 @@ def _finite_moments(rows: DescribedRows, fill: imputation.FromFit) -> int:
         rows.lower[chosen],
         rows.bounded_upper[chosen],
     )
-    return int(np.isfinite(law.mean()).all()) + int(np.isfinite(law.var()).all())
+    own, unit = int(np.isfinite(law.mean()).all()) + int(np.isfinite(law.var()).all()), rows.top.amount_unit
+    if unit is None or not isinstance(law, Truncated):  # a selected outcome is normal, and has every moment
+        return _Moments(own, own)
+    is_open_above = not fill.is_restrained and np.isposinf(rows.bounded_upper).any()
+    return _Moments(own, int(not is_open_above or has_exponential_moment(law.law, unit * law.sigma)))
 
 
-def _objection(rows: DescribedRows, moments: int, statistic: Statistic) -> str | None:
+def _objection(rows: DescribedRows, finite: _Moments, statistic: Statistic) -> str | None:
     """Why the statistic has no meaning for this outcome, if it has none."""
     name, model = rows.rule.name, rows.fitted.model
-    if statistic.kind in OF_AMOUNTS and rows.top.is_logarithm:
+    if statistic.kind in OF_AMOUNTS and rows.top.is_logarithm and rows.top.amount_unit is None:
         return (
-            f"{statistic.name!r} describes amounts, but {name} is a logarithm. Model the amount itself, with "
-            'dist="lognormal" or "logt", and give the limits as amounts.'
+            f"{statistic.name!r} describes amounts, but {name} is a logarithm, and the formula does not show of which "
+            'amount. Write the left side as log(amount), or model the amount itself with dist="lognormal".'
         )
+    moments = finite.of_amounts if statistic.kind in OF_AMOUNTS else finite.of_outcome
     if moments < MOMENTS.get(statistic.kind, 0):
         return (
             f"The fitted tail is so heavy that it has no {'variance' if moments else 'mean'}, and so no "
             f"{statistic.name!r}. Bound it with upper=, or ask for percentiles."
         )
-    if statistic.kind is Kind.VAR_LOG:
+    if statistic.kind is Kind.VAR_LOG and rows.top.amount_unit is None:
         not_positive = rows.recorded <= 0
         not_positive[rows.hidden] = (rows.lower < 0) & (not model.family.logged)
         if not_positive.any():

@@ -5,6 +5,7 @@ tolerance factors. With censoring it stays close to them, where Wald's and profi
 """
 
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 from scipy import special
@@ -19,7 +20,10 @@ LOCATION_STEP = 0.5  # in standard deviations of mu, given sigma
 LOCATIONS = np.arange(-24, 25) * LOCATION_STEP
 NEGLIGIBLE = 16.0  # a slice whose log mass is this far below the largest ends the grid
 MOST_SLICES = 150  # on each side. With two exact values, the mass falls only as 1 / sigma
-FARTHEST = 300.0  # in asinh of a distance: a limit beyond this is infinite
+NEAR, FARTHEST = (
+    5.0,
+    300.0,
+)  # in asinh of a distance: most limits lie within the first, and none is sought beyond the last
 
 
 @dataclass(frozen=True)
@@ -111,14 +115,16 @@ class Fiducial:
         """A quantile of mu plus a function of sigma, which is given at `log_sigmas`."""
         from scipy.optimize import brentq
 
+        @cache  # the search asks again for its two ends
         def excess(distance: float) -> float:
             standard = (self._mu + self._unit * np.sinh(distance) - self._centres - shifts) / self._spreads
             shares = _share_below((standard[:, None] - LOCATIONS) / LOCATION_STEP)
             return float(np.vdot(self._masses, shares)) - level
 
-        if excess(FARTHEST) <= 0 or excess(-FARTHEST) >= 0:
-            return -np.inf if level < 0.5 else np.inf
-        return self._mu + self._unit * float(np.sinh(brentq(excess, -FARTHEST, FARTHEST, xtol=1e-8)))
+        for reach in (NEAR, FARTHEST):
+            if excess(-reach) < 0 < excess(reach):
+                return self._mu + self._unit * float(np.sinh(brentq(excess, -reach, reach, xtol=1e-8)))
+        return -np.inf if level < 0.5 else np.inf
 
 
 def _share_below(steps: Array) -> Array:

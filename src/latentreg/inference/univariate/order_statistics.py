@@ -28,6 +28,7 @@ MOSTLY_CENSORED = 0.8  # beyond this share NADA warns too
 RULED_BY_TAIL = (Kind.SD, Kind.GINI, Kind.TOP_SHARE)
 SHOWS_ITS_TAIL = 500  # exact values
 ASSUMED_HIGH = "The upper limit is the lognormal's."
+ASSUMED_LOW = "The lower limit is the lognormal's, or lower where the non-detects bear on it."
 CONTRADICTED = "The line puts the non-detects above their own limits, so it does not suit these values."
 
 
@@ -73,13 +74,24 @@ class Completion:
         # The chance of lying below each limit bounds the plotting positions, which are spread evenly in between.
         bounds = np.concatenate(([0], self.curve.cdf[self.curve.values.searchsorted(distinct)], [1]))
         cells = distinct.searchsorted(self.exact, "right")
-        self.scores = special.ndtri(bounds[cells] + np.diff(bounds)[cells] * _even_steps(cells))
+        self.positions = bounds[cells] + np.diff(bounds)[cells] * _even_steps(cells)
         self.steps = _even_steps(self.of_limit)
-        self.hidden_scores = special.ndtri(bounds[self.of_limit + 1] * self.steps)
+        self.hidden_positions = bounds[self.of_limit + 1] * self.steps
+        self.scores, self.hidden_scores = special.ndtri(self.positions), special.ndtri(self.hidden_positions)
         logs, self.centred = np.log(self.exact), self.scores - self.scores.mean()
         self.slope = self.centred @ logs / (self.centred @ self.centred)
         self.residuals = logs - logs.mean() - self.slope * self.centred
         self.filled = np.exp(logs.mean() + self.slope * (self.hidden_scores - self.scores.mean()))
+
+    @cached_property
+    def with_longer_tail(self) -> WeightedSample:
+        """The sample as a Weibull's line completes it. Like the gamma, that law reaches much further down."""
+        if not len(self.limits):
+            return self.sample
+        scores, hidden = (np.log(-np.log1p(-positions)) for positions in (self.positions, self.hidden_positions))
+        logs, centred = np.log(self.exact), scores - scores.mean()
+        filled = np.exp(logs.mean() + centred @ logs / (centred @ centred) * (hidden - scores.mean()))
+        return self.sample.with_values(np.append(self.exact, filled))
 
     @property
     def contradicts_limits(self) -> bool:
@@ -114,6 +126,14 @@ class Completion:
 
 def _density(scores: Array) -> Array:
     return np.asarray(np.exp(NORMAL.log_density(scores)))
+
+
+def _reaching(figure: Figure, ratio: float) -> Figure:
+    """With limits that also hold if the estimate should have been this multiple of itself.
+
+    Nothing shows the shape below the limits, so a wrong line's bias would not shrink as the sample grows.
+    """
+    return replace(figure, low=figure.low * min(ratio, 1), high=figure.high + figure.estimate * max(ratio - 1, 0))
 
 
 class OrderStatistics:
@@ -154,6 +174,8 @@ class OrderStatistics:
         factor = {Kind.SD: np.sqrt(size / (size - 1)), Kind.VAR_LOG: size / (size - 1)}.get(statistic.kind, 1.0)
         estimate, influence = factor * sample.estimate(statistic), factor * completion.influence(statistic)
         figure = from_influence(statistic, estimate, influence, completion.rows, self._design, self._tail)
+        if len(completion.limits):
+            figure = _reaching(figure, completion.with_longer_tail.estimate(statistic) / sample.estimate(statistic))
         if statistic.kind in RULED_BY_TAIL and completion.count < SHOWS_ITS_TAIL and sample.values[0] > 0:
             high = self._lognormal(statistic).high
             if high > figure.high:
@@ -170,7 +192,8 @@ class OrderStatistics:
             if np.isnan(figure.std_error):
                 figure = replace(figure, std_error=estimate * assumed.std_error / assumed.estimate)
             if np.isnan(figure.low) and not np.isnan(assumed.low):
-                figure = replace(figure, low=assumed.low, low_note="The lower limit is the lognormal's.")
+                longer = float(np.quantile(self._completion.with_longer_tail.values, statistic.share))
+                figure = replace(figure, low=assumed.low * min(longer / estimate, 1), low_note=ASSUMED_LOW)
             if np.isnan(figure.high) and not np.isnan(assumed.high):
                 figure = replace(figure, high=assumed.high, high_note=ASSUMED_HIGH)
         low, high = np.minimum(figure.low, estimate), np.maximum(figure.high, estimate)

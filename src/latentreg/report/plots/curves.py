@@ -148,7 +148,7 @@ def data(fitted: Fitted, shown: Shown, name: str | None, ax: "Axes | None") -> "
     for limit in (fitted.estimate.limits.left, fitted.estimate.limits.right):
         if isinstance(limit, float):
             ax.axhline(limit, color=ORANGE, linewidth=0.8, linestyle=":")
-    few = Shown.of(fitted, CURVE_ROWS)
+    few = shown.fewer(CURVE_ROWS)
     _fitted_line(ax, few, variable)
     if model.wording.unlike_least_squares is None:
         _line(ax, variable, _least_squares_curve(few, variable), color=BLACK, linestyle="--", label="least squares")
@@ -196,7 +196,7 @@ def effect(
     """`at` holds the level of a quantile, and the value to exceed."""
     target = Target.of(fitted.model, kind or _kind_showing(fitted, name), *at)
     variable = shown.variable(name, fitted.model.equations_for(target.kind))
-    curve = _curve(Shown.of(fitted, 5 * CURVE_ROWS), variable, target, level)
+    curve = _curve(shown.fewer(5 * CURVE_ROWS), variable, target, level)
     if curve["estimate"].isna().all():
         raise DataError(f"There is no curve to draw. The average {target.kind} prediction {margins.UNDETERMINED}")
     ax = _axes_along(variable, ax, _prediction_name(fitted, target))

@@ -70,11 +70,21 @@ class Shown:
     weights: Array
 
     @classmethod
-    def of(cls, fitted: Fitted, rows: int = SAMPLE_ROWS) -> "Shown":
+    def of(cls, fitted: Fitted) -> "Shown":
         if fitted.model.absorbed:
             completed(fitted, with_draws=False)  # from all rows, before the sample takes their place
-        encoder, every = fitted.model.encoder, max(fitted.estimate.rows // rows, 1)
+        encoder, every = fitted.model.encoder, max(fitted.estimate.rows // SAMPLE_ROWS, 1)
         table = concatenated(encoder.usable(fitted.source()).sum(partial(_sample_block, encoder.columns, every)))
+        return cls._from(fitted, table)
+
+    def fewer(self, rows: int) -> "Shown":
+        """An even sample of these rows in turn, at least this large."""
+        chosen = self.table.take(evenly_spread(len(self.table), max(len(self.table) // rows, 1)))
+        return self._from(self.fitted, chosen.detached(self.table.names))
+
+    @classmethod
+    def _from(cls, fitted: Fitted, table: Table) -> "Shown":
+        encoder = fitted.model.encoder
         with np.errstate(all="ignore"):
             recorded = encoder.rule.in_own_units().record(table).outcome
         recorded.side = np.broadcast_to(recorded.side, len(table))
