@@ -60,7 +60,7 @@ def others():
     for name in ("lognormal 1", "gamma 1"):
         truth = TRUTHS[name]
         values = {"mean": truth.mean(), "sd": truth.std(), "median": truth.median(), "p95": truth.ppf(0.95)}
-        for size, method in ((10, None), (20, None), (100, None), (20, name.split()[0])):
+        for size, method in ((10, None), (20, None), (100, None), (1_000, None), (20, name.split()[0])):
             table = described(samples(truth, size, [0.4], 1_000), statistics=list(values), method=method)
             for statistic, rows in table.groupby("statistic", sort=False):
                 labels = {"truth": name, "n": size, "method": method or "default", "statistic": statistic}

@@ -254,3 +254,14 @@ def test_the_command_line(capsys):
     assert json.loads(capsys.readouterr().out)["statistic"] == pytest.approx(5.18345075)
     assert main(["describe", *options, "zinc", "--mean-above", "3"]) == 2
     assert "--mean-above needs a model" in capsys.readouterr().err
+
+
+def test_the_lower_limit_of_ros_holds_for_a_large_gamma_sample():
+    """The lognormal's line puts this mean 4% too high, which is two standard errors."""
+    law, random = stats.gamma(1.426), np.random.default_rng(0)
+    data = pd.DataFrame({"sample": np.arange(100_000) // 1_000, "y": law.rvs(100_000, random_state=random)})
+    limit = law.ppf(0.4)
+    table = lr.describe(
+        "y", data.assign(y=data.y.clip(limit)), left=limit, by="sample", statistics="mean", bound="lower"
+    )
+    assert (table.conf_low <= law.mean()).mean() >= 0.9

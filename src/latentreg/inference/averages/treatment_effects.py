@@ -71,4 +71,5 @@ def saved_treatment_effects(fitted: Fitted) -> dict[str, list[float]] | None:
     """Each one's estimate and standard error, which a model without its rows could not compute."""
     if fitted.model.treatment is None:
         return None
-    return own_treatment_effects(fitted).set_index("effect")[["estimate", "std_error"]].T.to_dict("list")
+    effects = own_treatment_effects(fitted)[["effect", "estimate", "std_error"]]
+    return {name: figures for name, *figures in effects.itertuples(index=False)}
