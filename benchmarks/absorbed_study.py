@@ -8,6 +8,8 @@ import warnings
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
+from scipy import stats
 from scipy.special import ndtr
 
 import latentreg as lr
@@ -15,6 +17,7 @@ import latentreg as lr
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from panels import SLOPES, short_panel, variance_parts, workers_and_firms
 
+TESTS = Path(__file__).parents[1] / "tests"
 FORMULA = "y ~ x + treated | id"
 TRUTH = np.array([*SLOPES.values(), 1.0])
 
@@ -129,31 +132,77 @@ def others():
                 row(name, length, biases(plain), "refused", "")
 
 
+SHAPES = {
+    "normal": stats.norm(),
+    "lognormal, skewness 1.75": stats.lognorm(0.5),
+    "gamma, skewness 1": stats.gamma(4),
+    "left-skewed (Gumbel)": stats.gumbel_l(),
+    "t, 5 df": stats.t(5),
+    "two groups, the upper 40%": 0.4,
+    "two groups, the upper 10%": 0.1,
+}
+
+
+def shaped(name):
+    """From standard normal abilities to effects of this shape, with a variance of 1. Two groups are 3 sd apart."""
+    law = SHAPES[name]
+    if isinstance(law, float):
+        values = np.linspace(-6, 9, 2_000)
+        chances = (1 - law) * ndtr(values) + law * ndtr(values - 3)
+        return lambda ability: (np.interp(ndtr(ability), chances, values) - 3 * law) / np.sqrt(1 + 9 * law * (1 - law))
+    return lambda ability: (law.ppf(ndtr(ability)) - law.mean()) / law.std()
+
+
 def imputed():
-    """20,000 workers in 1,500 firms: the variances' mean errors over five samples, and the worst error."""
+    """Workers and firms: the mean errors in the variances of pay, worker effects and firm effects."""
+    for name in SHAPES:
+        cells = []
+        for workers, years, share, samples in ((20_000, 8, 0.1, 3), (20_000, 8, 0.25, 3), (20_000, 4, 0.25, 3)):
+            random, errors = np.random.default_rng(years), []
+            for seed in range(samples):
+                data = workers_and_firms(random, workers, 1_500, years, shaped(name))
+                pay = lr.tobit("y ~ x | worker + firm + year", data, right=data.y.quantile(1 - share)).impute(seed)
+                errors.append(100 * (variance_parts(data, pay) / variance_parts(data, data.y) - 1))
+            cells.append(", ".join(f"{error:+.1f}" for error in np.mean(errors, axis=0)))
+        row(name, *cells)
 
-    def skewed(ability):
-        return (np.exp(0.5 * ability) - 1.133) / 0.604
 
-    for years, share, effects in (
-        (8, 0.1, None),
-        (8, 0.25, None),
-        (4, 0.25, None),
-        (8, 0.1, skewed),
-        (8, 0.25, skewed),
+def imputed_short():
+    """One factor, with 20% capped: the error in the outcome's variance, as its mean and its standard deviation."""
+    for name in SHAPES:
+        cells = []
+        for levels, length, samples in ((200, 2, 20), (200, 8, 20), (10_000, 2, 4), (10_000, 8, 4)):
+            random, errors = np.random.default_rng(length), []
+            for seed in range(samples):
+                effects = shaped(name)(random.normal(size=levels))
+                data = short_panel(random, levels, length, 0.5 * random.normal(size=levels * length), effects)
+                pay = lr.tobit(FORMULA, data, right=data.y.quantile(0.8)).impute(seed)
+                errors.append(100 * (pay.var() / data.y.var() - 1))
+            cells.append(f"{np.mean(errors):+.1f} ({np.std(errors, ddof=1):.1f})")
+        row(name, *cells)
+
+
+def imputed_real():
+    """Real log wages, capped here: the mean errors in the variances of pay and of people's mean pay, in ten imputations."""
+    for file, pay, terms, person in (
+        ("nlswork", "ln_wage", "tenure + ttl_exp + not_smsa", "idcode"),
+        ("psid", "lwage", "weeks + union", "id"),
     ):
-        random, errors = np.random.default_rng(years), []
-        for seed in range(5):
-            data = workers_and_firms(random, 20_000, 1_500, years, effects)
-            pay = lr.tobit("y ~ x | worker + firm + year", data, right=data.y.quantile(1 - share)).impute(seed)
-            errors.append(100 * (variance_parts(data, pay) / variance_parts(data, data.y) - 1))
-        means = ", ".join(f"{error:+.1f}" for error in np.mean(errors, axis=0))
-        row("lognormal" if effects else "normal", years, f"{share:.0%}", means, f"{np.abs(errors).max():.1f}")
+        data, cells = pd.read_csv(TESTS / "data" / f"{file}.csv").dropna(subset=[pay, *terms.split(" + ")]), []
+
+        def variances(values, people=data[person]):
+            return np.array([values.var(), values.groupby(people).transform("mean").var()])
+
+        for share in (0.1, 0.25, 0.4):
+            fit = lr.tobit(f"{pay} ~ {terms} | {person} + year", data, right=data[pay].quantile(1 - share))
+            found = np.mean([variances(fit.impute(seed)) for seed in range(10)], axis=0)
+            cells.append(", ".join(f"{error:+.1f}" for error in 100 * (found / variances(data[pay]) - 1)))
+        row(file, *cells)
 
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    for table in (small, large, others, imputed):
+    for table in (small, large, others, imputed, imputed_short, imputed_real):
         if table.__name__ in sys.argv or len(sys.argv) == 1:
             print(table.__doc__)
             table()

@@ -104,6 +104,13 @@ class AbsorbedRows:
         each(lambda part: fill(part, _part_derivatives(predictors, part)), others, count)
         return whole
 
+    def values(self, predictors: Predictors) -> Array:
+        """Each row's log-likelihood."""
+        values = np.zeros(len(self.levels))
+        for part in self.parts:
+            values[part.rows.place_numbers] = _part_derivatives(predictors, part, hessian=False).value
+        return values
+
     def __call__(self, theta: Array, effects: Array) -> Evaluation:
         terms = self.derivatives(self.predictors(theta, effects))
         sums = chain_rule(Derivatives(terms.value, terms.first), self.designs, self.weights, len(self.levels))
@@ -135,9 +142,9 @@ class AbsorbedRows:
         return Information(corner, border, gram)
 
 
-def _part_derivatives(predictors: Predictors, part: Part) -> Derivatives:
+def _part_derivatives(predictors: Predictors, part: Part, hessian: bool = True) -> Derivatives:
     own = {name: taken(values, part.rows.place_numbers) for name, values in predictors.items()}
-    return part.likelihood(own, part.rows.recorded, True)
+    return part.likelihood(own, part.rows.recorded, hessian)
 
 
 @dataclass(frozen=True)
