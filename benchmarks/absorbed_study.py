@@ -1,6 +1,6 @@
 """Bias and coverage with a few rows to each absorbed effect: python benchmarks/absorbed_study.py [TABLE ...]
 
-It prints the tables of docs/fixed-effects.md, in about 15 minutes.
+It prints the tables of docs/fixed-effects.md, in about 17 minutes.
 """
 
 import sys
@@ -183,12 +183,14 @@ def imputed_short():
 
 
 def imputed_real():
-    """Real log wages, capped here: the mean errors in the variances of pay and of people's mean pay, in ten imputations."""
+    """Real log wages, capped here: the errors in the variances of pay and of people's mean pay."""
     for file, pay, terms, person in (
         ("nlswork", "ln_wage", "tenure + ttl_exp + not_smsa", "idcode"),
         ("psid", "lwage", "weeks + union", "id"),
     ):
         data, cells = pd.read_csv(TESTS / "data" / f"{file}.csv").dropna(subset=[pay, *terms.split(" + ")]), []
+
+        data = data[~data.year.isin([1976, 1977])]  # the PSID's own wages stop at 998 in those years
 
         def variances(values, people=data[person]):
             return np.array([values.var(), values.groupby(people).transform("mean").var()])

@@ -5,7 +5,7 @@ from itertools import permutations
 import numpy as np
 import pytest
 from panels import SLOPES, short_panel, variance_parts, workers_and_firms
-from scipy.special import ndtr
+from scipy.special import ndtr, stdtrit
 
 import latentreg as lr
 from latentreg.fitting.absorbed import corrections
@@ -122,7 +122,7 @@ def test_average_effects_cover_levels_that_are_always_capped(skewed):
 
 
 def test_imputed_pay_keeps_the_variances_of_worker_and_firm_effects():
-    data = workers_and_firms(np.random.default_rng(0), 8_000, 600, 6)
+    data = workers_and_firms(np.random.default_rng(0), 16_000, 1_200, 6)
     cap = data.y.quantile(0.75)
     fit = lr.tobit("y ~ x | worker + firm + year", data.assign(y=np.minimum(data.y, cap)), right=cap)
     first, second = fit.imputations(2, seed=1)
@@ -133,3 +133,34 @@ def test_imputed_pay_keeps_the_variances_of_worker_and_firm_effects():
     assert first[~is_capped].equals(data.y[~is_capped])
     np.testing.assert_allclose(variance_parts(data, first), variance_parts(data, data.y), rtol=0.03)
     assert fit.impute(method="mean").mean() == pytest.approx(data.y.mean(), abs=0.005)
+
+
+@pytest.mark.parametrize(
+    "effects",
+    [lambda ability: (np.exp(0.5 * ability) - 1.133) / 0.604, lambda ability: stdtrit(5, ndtr(ability)) / 1.291],
+    ids=["lognormal", "t"],
+)
+def test_imputed_pay_follows_the_shape_of_the_worker_effects(effects):
+    """Normal draws lose over a quarter of the lognormal effects' variance."""
+    data = workers_and_firms(np.random.default_rng(0), 16_000, 300, 5, effects)
+    fit = lr.tobit("y ~ x | worker + firm", data, right=data.y.quantile(0.75))
+    assert np.mean([pay.var() for pay in fit.imputations(4, seed=1)]) == pytest.approx(data.y.var(), rel=0.05)
+
+
+def test_a_skewed_regressor_is_not_magnified_by_skewed_effects():
+    random = np.random.default_rng(0)
+    data = short_panel(random, 4_000, 6, 0.5 * random.normal(size=24_000), random.lognormal(0, 0.5, 4_000) / 0.604)
+    size = random.lognormal(0, 0.8, 4_000)[data.id]
+    data = data.assign(x=size + random.normal(size=24_000), y=data.y - 0.4 * data.x + 0.4 * size)
+    fit = lr.tobit(FORMULA, data, right=data.y.quantile(0.8))
+    assert fit.impute(1).var() == pytest.approx(data.y.var(), rel=0.15)
+
+
+def test_top_share_intervals_are_within_twice_those_of_the_same_model_with_dummies():
+    """That model's come from influence functions. Rubin's rules alone give over three times the error."""
+    random = np.random.default_rng(0)
+    data = short_panel(random, 40, 50, effects=0.3 * random.normal(size=40))
+    options = {"data": data.assign(pay=np.exp(data.y / 2)), "right": 2.0, "dist": "lognormal"}
+    absorbed = lr.tobit("pay ~ x + treated | id", **options).describe(["top1"], seed=1)
+    dummies = lr.tobit("pay ~ x + treated + C(id)", **options).describe(["top1"])
+    assert 0.9 < absorbed.std_error[0] / dummies.std_error[0] < 2

@@ -1,9 +1,9 @@
 """Draws of the absorbed effects, given the rows and the fitted parameters.
 
 A fitted effect is noisy if its level has few rows, and infinite if they are all at a limit. Averages and imputed values
-need the effects' distribution instead. So each effect is taken to be an increasing function (`shape.py`) of a score, which
-is normal around a linear function of its level's mean regressors (Mundlak 1978). The scores are drawn in turn, factor by
-factor. These assumptions have no part in the slopes or in sigma.
+need the effects' distribution instead. So each effect is taken to be an increasing function (`shape.py`) of a score,
+which is normal around a linear function of its level's mean regressors (Mundlak 1978). The scores are drawn in turn,
+factor by factor. These assumptions have no part in the slopes or in sigma.
 """
 
 from dataclasses import dataclass
@@ -26,14 +26,15 @@ from latentreg.solve.linalg import COLLINEAR
 
 DRAWS = 16  # an average over them has 6% more of the effects' own variance than one over infinitely many
 APPROACH = 5  # first sweeps, which go toward each level's peak by Newton's steps, and draw nothing
-SPACING = 4  # sweeps in a round, of which there is one between draws
-WARM_UP = (8, 5)  # rounds before the effects' shape is fitted, and after that
+SPACING = 3  # sweeps in a round, of which there is one between draws
+WARM_UP = (7, 4)  # rounds before the effects' shape is fitted, and after that
 WELL_KNOWN = 1_000  # rows: a factor with levels so long, such as the year, is drawn only once between draws
 LEVELS_PER_TERM = 10  # with fewer, a factor's effects have one common mean
 LONGEST_STEP = 3.0  # in sigmas, while approaching
 LEAST_OF_SCORES = 0.1  # their `least_variance`
 SHAPE_LEVELS = 30  # fewer cannot show a shape
 UNSEEN = 0.002  # the shape matters once this share of the rows are in levels that never leave a limit
+SHARP = 4.0  # a level's rows say so many times as much of its effect as the prior does
 MOST_LEVELS, MOST_ROWS = (
     25_000,
     100_000,
@@ -163,7 +164,9 @@ class Sampler:
         count = min(MOST_LEVELS, len(used) * MOST_ROWS // len(self._rows.levels))
         chosen = np.sort(self._random.permutation(used)[: max(count, SHAPE_LEVELS)])
         normal = NormalFit(effects, *self._priors[factor].draw(effects, self._partners(factor), self._random))
-        return fit_shape(normal, chosen, is_unseen[chosen], partial(self._logliks, factor, chosen))
+        curvatures = self._parabola(factor)[1] + np.bincount(self._codes[factor], self._terms.curvature, len(sizes))
+        is_sharp = ~is_unseen & (curvatures * normal.variance > SHARP)
+        return fit_shape(normal, chosen, is_sharp[chosen], partial(self._logliks, factor, chosen))
 
     def _logliks(self, factor: int, chosen: Array, effects: Array) -> Array:
         """Those of some levels, each up to a constant, at effects that are (levels, values)."""
@@ -212,6 +215,8 @@ class Sampler:
     def _move(self, factor: int, is_approach: bool) -> None:
         codes, scores, effects = self._codes[factor], self._scores[factor], self._effects[self._places[factor]]
         mean, variance = self._priors[factor].draw(scores, self._partners(factor), self._random)
+        if is_approach:  # peaks vary less than draws, so the variance would shrink toward 0, and be slow to come back
+            variance = max(variance, self._sigma**2)
         (slope, curvature), pull = self._parabola(factor), (mean - scores) / variance
         here = _Terms(*(np.bincount(codes, term, len(effects)) for term in self._terms))
         stretch = self._shaped(factor, scores)[1]

@@ -1,9 +1,9 @@
 """The shape of the distribution of one factor's effects, which decides how far beyond a limit the unseen ones lie.
 
-An effect is g(z), where the score z is normal, with a variance of about 1. The logarithm of g's slope is a sum of curves
-in z. A constant makes the effects normal, a line makes them lognormal (skewed either way), a parabola changes both
-tails' weight, and bumps follow whatever else the data show. Bumps die away beyond a limit, so that only the line and the
-parabola are extrapolated. The marginal likelihood chooses which curves are needed.
+An effect is g(z), where the score z is normal, with a variance of about 1. The logarithm of g's slope is a sum of
+curves in z. A constant makes the effects normal, a line makes them lognormal (skewed either way), a parabola changes
+both tails' weight, and bumps follow whatever else the data show. Bumps die away beyond a limit, so that only the line
+and the parabola are extrapolated. The marginal likelihood chooses which curves are needed.
 
 What is known of a level enters in one of two ways, between which the likelihood chooses too: it moves the score, or it
 is added to g(z). It moves the score only by its rank, since g would magnify a skewed regressor without bound.
@@ -19,7 +19,7 @@ from scipy.special import ndtr, ndtri
 from latentreg.arrays import Array
 
 SPACING, REACH = 0.025, 4.0  # of the scores at which g is tabulated
-STRAIGHT = 3.0  # g is straight beyond this score, so that even the exponential of an effect has a mean
+STRAIGHT = 3.5  # g is straight beyond this score, so that even the exponential of an effect has a mean
 BUMP_WIDTH = 0.4
 _SCORES = np.linspace(-REACH, REACH, round(2 * REACH / SPACING) + 1)
 _BENT = np.clip(_SCORES[:-1] + SPACING / 2, -STRAIGHT, STRAIGHT)
@@ -29,7 +29,7 @@ _OWN = 1 + _CURVES.shape[1]  # g's parameters
 
 
 class _Prior(NamedTuple):
-    """Standard deviations of the curves' coefficients. A skewness of 1.75 is a line of 0.5; t(5), a parabola of 0.15."""
+    """Standard deviations of the curves' coefficients. A skewness of 1.75 has a line of 0.5."""
 
     line: float
     parabola: float
@@ -41,8 +41,8 @@ PRIORS = (
     _Prior(0.0, 0.0, 0.0, 0.0),
     _Prior(0.4, 0.0, 0.0, 0.5),
     _Prior(0.4, 0.06, 0.0, 1.5),
-    _Prior(0.4, 0.06, 0.1, 3.0),
-    _Prior(0.2, 0.03, 0.5, 3.0),
+    _Prior(0.4, 0.06, 0.1, 6.0),
+    _Prior(0.2, 0.03, 0.5, 8.0),
 )
 VAGUE = 10.0  # the prior standard deviation of the other parameters, all of which are of order 1
 CELLS, OUTERMOST = 40, 3.5  # of the grid on which levels' likelihoods are taken, and the score of its ends
@@ -119,7 +119,7 @@ class NormalFit(NamedTuple):
 def _grid(effects: Array) -> Array:
     """Values that span the effects, and lie closer where those are many."""
     quantiles = np.quantile(effects, ndtr(np.linspace(-OUTERMOST, OUTERMOST, CELLS)))
-    return np.asarray(quantiles + np.linspace(quantiles[0], quantiles[-1], CELLS)) / 2
+    return np.asarray((quantiles + np.linspace(quantiles[0], quantiles[-1], CELLS)) / 2)
 
 
 def _normal_scores(values: Array) -> Array:
@@ -207,12 +207,12 @@ def _climb(likelihood: _Likelihood, parameters: Array) -> tuple[Array, _Posterio
 
 
 def fit_shape(
-    normal: NormalFit, chosen: Array, is_unseen: Array, logliks: Callable[[Array], Array]
+    normal: NormalFit, chosen: Array, is_sharp: Array, logliks: Callable[[Array], Array]
 ) -> FittedShape | None:
     """The shape that the rows of the `chosen` levels support, or None if that is the normal.
 
     `logliks` gives those levels' log-likelihoods, each up to a constant, at effects that are (levels, cells).
-    `is_unseen` marks those of them that never leave a limit.
+    `is_sharp` marks those whose likelihoods are peaks that could fall between the cells' middles.
     """
     ranks = _normal_scores(normal.means)
 
@@ -220,17 +220,17 @@ def fit_shape(
         left = (normal.means - added)[chosen]
         spread, grid = float(np.sqrt(left.var() + normal.variance)), _grid((normal.effects - added)[chosen])
         heights = logliks(added[chosen, None] + grid)
-        heights = np.exp(heights - heights.max(axis=1, keepdims=True))
-        # A likelihood with a peak gets an area of 1, so that its scale does not depend on where the cells fall.
-        heights /= np.where(is_unseen, 1, heights @ np.gradient(grid) / np.sqrt(normal.variance))[:, None]
+        peaks = heights.max(axis=1)
+        heights = np.exp(heights - peaks[:, None])
+        # A sharp peak gets an area of 1, so that its scale does not depend on where the cells fall.
+        heights /= np.where(is_sharp, heights @ np.gradient(grid) / np.sqrt(normal.variance), 1)[:, None]
         edges, noise = (grid[1:] + grid[:-1]) / (2 * spread), np.sqrt(normal.variance) / spread
         likelihood = _Likelihood(edges, -np.diff(heights), heights[:, -1], ranks[chosen], noise)
         parameters, found = _climb(likelihood, np.append(np.zeros(_OWN), np.mean(left * ranks[chosen]) / spread))
-        return FittedShape(
-            added, spread, ranks, parameters[:_OWN], found.root[:_OWN], found.evidence, found.prior is PRIORS[0]
-        )
+        evidence, is_normal = found.evidence + peaks[~is_sharp].sum(), found.prior is PRIORS[0]
+        return FittedShape(added, spread, ranks, parameters[:_OWN], found.root[:_OWN], evidence, is_normal)
 
     best = fitted(normal.means)
-    if ranks.any() and not best.is_normal:
+    if ranks.any():
         best = max(best, fitted(np.full(len(ranks), normal.means[chosen].mean())), key=lambda found: found.evidence)
     return None if best.is_normal else best
