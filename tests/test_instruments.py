@@ -184,3 +184,14 @@ def test_fewer_clusters_than_instruments_give_no_intervals():
 def test_a_binary_endogenous_regressor_is_refused(values):
     with pytest.raises(lr.DataError, match=r"\bw\b.*(two values|continuous)"):
         fit(sample(1).assign(w=lambda d: np.where(d.w > 1, *values)))
+
+
+@pytest.mark.parametrize("options", [{}, {"method": "twostep", "vcov": "robust"}])
+def test_on_many_rows_one_instrument_gives_the_second_fits_intervals_without_it(options, monkeypatch):
+    z, v, e = np.random.default_rng(0).normal(size=(3, 4_000))
+    data = {"z": z, "w": 0.08 * z + v, "y": np.maximum(0.5 * (0.08 * z + v) + v + e, 0)}
+    options = options | {"left": 0, "endogenous": "w", "instruments": "z"}
+    from_two_fits = lr.ivtobit("y ~ w", data, **options).conf_int()
+    monkeypatch.setattr("latentreg.models.ivtobit.model.MANY_ROWS", 1_000)
+    monkeypatch.delattr("latentreg.models.ivtobit.model.Unrestricted")
+    assert lr.ivtobit("y ~ w", data, **options).conf_int().to_numpy() == pytest.approx(from_two_fits, rel=1e-5)

@@ -8,6 +8,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 import click
@@ -21,19 +22,26 @@ from latentreg.options import Option
 
 _READING = (*FILE_FLAGS, "scheduler")
 _TARGET = ("kind", "q", "value")
+_MODULES = {  # under cli/commands. Only the one that runs is imported
+    **dict.fromkeys(("fit", "example"), "fitting"),
+    "inspect": "inspecting",
+    **dict.fromkeys(("margins", "diagnose"), "examining"),
+    **dict.fromkeys(("predict", "impute"), "writing"),
+    **dict.fromkeys(("describe", "rank_test"), "summarising"),
+}
 
 
 def _run(function: str, **arguments: Any) -> None:
     fit_within_cap()
-    is_starting = "latentreg.cli.commands" not in sys.modules and gc.isenabled()
+    name = f"latentreg.cli.commands.{_MODULES[function]}"
+    is_starting = "latentreg.io" not in sys.modules and gc.isenabled()
     if is_starting:  # imports leave no garbage, and looking for it would take a tenth of their time
         gc.disable()
-    from latentreg.cli import commands
-
+    module = import_module(name)
     if is_starting:
         gc.freeze()
         gc.enable()
-    getattr(commands, function)(**arguments)
+    getattr(module, function)(**arguments)
 
 
 def _command(

@@ -119,7 +119,11 @@ _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
     ),
     "scheduler": ("Address of a Dask scheduler, for Parquet input.", {"metavar": "ADDRESS"}),
 }
-SUMMARY_METHOD = Option("method", Form.NAME, "For a COLUMN: ros (default), km, or a distribution such as lognormal.")
+SUMMARY_METHOD = Option(
+    "method",
+    Form.NAME,
+    "For a COLUMN: ros (default), km, or a distribution such as lognormal. For a model: ml or twostep.",
+)
 FILE_FLAGS = ("decimal", "delimiter", "encoding", "sheet", "catalog", "missing")
 
 

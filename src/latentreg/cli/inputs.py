@@ -1,6 +1,5 @@
 """The data that a command reads, in memory or through Dask, and the files that it may write."""
 
-import sys
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -8,9 +7,8 @@ from typing import Any
 
 from latentreg.cli.flags import FILE_FLAGS
 from latentreg.errors import DataError, require
-from latentreg.io.export import check_new_names, output_kind, write_with_columns
 from latentreg.io.files import PARQUET, File
-from latentreg.io.output import atomically, check_writable
+from latentreg.io.output import check_writable
 
 
 @contextmanager
@@ -60,15 +58,3 @@ def check_outputs(inputs: Collection[str], *outputs: str | None) -> None:
         check_writable(path)
     if len(set(paths)) < len(paths):
         raise DataError("Two outputs have the same name.")
-
-
-def write_beside_input(data: Any, wanted: Collection[str], new: Any, output: str | None) -> None:
-    path = None if output is None else Path(output).expanduser()
-    if isinstance(data, File):
-        write_with_columns(data.whole(wanted), new, path, sys.stdout.buffer)
-        return
-    if path is None or path.exists() or output_kind(path) not in PARQUET:
-        raise DataError("With Dask, --output must be a new name that ends in .parquet. It becomes a folder.")
-    check_new_names(data.columns, new.columns)
-    with atomically(path) as draft:
-        data.assign(**{name: new[name] for name in new.columns}).to_parquet(draft, write_index=True)

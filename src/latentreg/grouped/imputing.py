@@ -21,6 +21,9 @@ from latentreg.inference.top_codes import TopCode
 from latentreg.tables.groups import Key, split
 from latentreg.tables.table import PerRowFunction, Source, Table
 
+# Blocks keep memory low, but each one repeats the work for every group, and calls every model.
+MOST_MODELS_IN_BLOCKS, MOST_GROUPS_IN_BLOCKS = 20, 2_000
+
 
 @dataclass(frozen=True)
 class _FillByGroup:
@@ -99,8 +102,8 @@ def completions(
     if any(outcome.learns for outcome in rule.outcomes):
         raise DataError(f"{rule.name} differs from group to group. Compute the outcome as a column, to impute it.")
     source.require([*imputation.needed_columns(model), *groups.by])
-    # Blocks keep memory low, but call each group that has a model of its own once per block.
-    cut = len({id(fitted.model) for fitted in groups.fits.values()}) <= 20 and len(groups.fits) <= 2_000
+    models = {id(fitted.model) for fitted in groups.fits.values()}
+    cut = len(models) <= MOST_MODELS_IN_BLOCKS and len(groups.fits) <= MOST_GROUPS_IN_BLOCKS
     fits = _with_rows(groups, source)
     for seed in seeds:
         uniforms = Uniforms.seeded(seed) if method == "draw" else None

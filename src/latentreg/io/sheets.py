@@ -185,9 +185,9 @@ def as_text(column: Any) -> Any:
 
 
 def blank_rows(table: pa.Table) -> np.ndarray:
-    blank = np.ones(len(table), dtype=bool)
     if any(not is_text(column) and not column.null_count for column in table.columns):
-        return ~blank
+        return np.zeros(len(table), dtype=bool)
+    blank = np.ones(len(table), dtype=bool)
     for column in table.columns:
         blank &= np.asarray(
             pc.equal(pc.utf8_trim_whitespace(column), "").fill_null(True) if is_text(column) else column.is_null()

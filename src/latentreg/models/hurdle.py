@@ -104,7 +104,8 @@ class TwoPartRegression(TruncatedRegression):
         except Separated as found:
             design = self.encoder.designs[MEAN]
             sizes = np.abs(found.separation.direction) * np.sqrt(first_pass.gram(MEAN).diagonal())
-            sizes[0] = 0 if design.has_intercept else sizes[0]
+            if design.has_intercept:
+                sizes[0] = 0
             terms = [name for name, size in zip(design.names, sizes, strict=True) if size > INVOLVED * sizes.max()]
             raise EstimationError(
                 f"No maximum exists: among the rows that pass the hurdle, {listing(terms)} singles out some that are "

@@ -180,8 +180,9 @@ class Brackets(Intervals):
         own = [text for text in texts if text not in explained] + [t for t in unexplained if t not in self.given]
         worded = [meaning for meaning in self.given.values() if isinstance(meaning, str)]
         scale = read_scale(dict.fromkeys([*own, *worded]), known.decimal or next(iter(cells.decimals), None))
-        for label in (label for label in worded if label in scale.problems):
-            raise DataError(f"brackets= gives {label!r}, which {scale.problems[label]}. Give two ends, as in [0, 10].")
+        if unread := [label for label in worded if label in scale.problems]:
+            problem = scale.problems[unread[0]]
+            raise DataError(f"brackets= gives {unread[0]!r}, which {problem}. Give two ends, as in [0, 10].")
         amounts = set(cells.amounts) - explained
         suspects = _suspected_codes(scale, own, len(amounts) > MOST_CODES)
         has_amounts = len(amounts - set(suspects)) > MOST_CODES

@@ -174,7 +174,7 @@ def _shortest_solution(X: DenseOrSparse, y: Array, has_intercept: bool) -> tuple
         plane = LinearRegression(fit_intercept=has_intercept).fit(X, y)
         return plane.coef_, float(plane.intercept_)
     # LinearRegression stops too soon on a sparse matrix to tell an exact fit.
-    centres, middle = np.asarray(X.mean(axis=0)).ravel() * has_intercept, y.mean() * has_intercept
+    centres, middle = (np.asarray(X.mean(axis=0)).ravel(), y.mean()) if has_intercept else (np.zeros(X.shape[1]), 0.0)
     centred = LinearOperator(X.shape, lambda b: X @ b - centres @ b, lambda r: r @ X - centres * r.sum(), dtype=float)
     slopes = lsmr(centred, y - middle, atol=_EXACT**2, btol=_EXACT**2, maxiter=10 * min(X.shape))[0]
     return slopes, float(middle - centres @ slopes)

@@ -16,6 +16,7 @@ from latentreg.solve.elastic_net import ElasticNet, Unbounded
 from latentreg.solve.face import WIDEST_FACTORISED
 from latentreg.solve.linalg import independent_columns, is_dense, weighted_gram
 from latentreg.solve.newton import NoMaximum, Reason
+from latentreg.solve.threads import by_chunks
 
 NOTABLE_DRIFT = 0.1  # of the largest movement along an unbounded direction: a column with less is not named
 USE_A_PENALTY = "A positive alpha keeps every coefficient finite."
@@ -47,7 +48,7 @@ def penalised_plane(
     """The maximum, and notes for the user."""
     likelihood = recorded.likelihood
     columns, centres = _columns(X if len(likelihood) == X.shape[0] else X[recorded.places], has_intercept)
-    is_slope = np.arange(columns.shape[0]) >= has_intercept
+    is_slope = np.arange(columns.shape[0]) >= columns.shape[0] - X.shape[1]
     names = ["Intercept", *names] if has_intercept else names
     kept = np.ones(len(is_slope), dtype=bool)
     notes: list[str] = []
@@ -67,7 +68,9 @@ def penalised_plane(
         LARGEST_DF if family.estimates_shape else None,
     )
     start = warm or Plane(np.zeros(X.shape[1]), origin, unit)
-    coefficients = np.append([start.intercept + centres @ start.slopes - origin][:has_intercept], start.slopes)
+    coefficients = start.slopes
+    if has_intercept:
+        coefficients = np.append(start.intercept + centres @ start.slopes - origin, coefficients)
     theta = np.append(coefficients[kept], unit) / start.sigma
     if family.estimates_shape and family.kind.shape is not None:
         theta = np.append(theta, np.log(start.df if start.df and start.df < np.inf else family.kind.shape.start))
@@ -91,8 +94,8 @@ def _columns(X: DenseOrSparse, has_intercept: bool) -> tuple[DenseOrSparse, Arra
     rows, width = X.shape
     if is_dense(X):
         centres = X.mean(axis=0, dtype=float) if has_intercept else np.zeros(width)
-        columns = np.ones((has_intercept + width, rows))
-        np.subtract(X.T, centres[:, None], out=columns[has_intercept:])
+        columns = np.ones((width + 1 if has_intercept else width, rows))
+        by_chunks(lambda chunk: np.subtract(X[chunk].T, centres[:, None], out=columns[-width:, chunk]), rows)
         return columns, centres
     own = sparse.csr_array(X.T, dtype=float, copy=True)
     own.sum_duplicates()

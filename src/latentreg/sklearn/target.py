@@ -36,6 +36,8 @@ def outcome_array(y: Any) -> Array:
     if isinstance(getattr(y, "dtype", None), pd.IntervalDtype) or _holds_interval_categories(y):
         intervals = pd.arrays.IntervalArray(np.asarray(y, dtype=object))
         y = np.column_stack([intervals.left, intervals.right])
+    if type(y) is np.ndarray and y.ndim == 1 and y.dtype == float and len(y) and np.isfinite(y).all():
+        return y  # the checks below would take as long as a small fit's search
     y = check_array(y, ensure_2d=False, dtype=[np.float64, np.float32], ensure_all_finite=False, input_name="y")
     if y.ndim == 2 and y.shape[1] == 2:
         return np.asarray(y)

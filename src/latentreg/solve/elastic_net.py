@@ -7,6 +7,7 @@ A slope that would cross zero stops there, exactly.
 """
 
 import math
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
@@ -16,6 +17,7 @@ import numpy as np
 from latentreg.arrays import Array, DenseOrSparse
 from latentreg.likelihoods.derivatives import Derivatives, substitute
 from latentreg.likelihoods.location_scale import DF, MEAN, SCALE
+from latentreg.solve.blocks import single_threaded_blas
 from latentreg.solve.face import Curvature, Face
 from latentreg.solve.newton import (
     CONVERGED,
@@ -40,6 +42,7 @@ PILOT_TOLERANCE = 1e-6  # a subsample's maximum is only a start
 EASY_WEAKNESS = 10.0  # a penalty above a tenth of the one that leaves no slope needs no path
 PATH_RATIO = 2.0  # between one penalty on the path and the next
 PATH_TOLERANCE = 1e-3  # each maximum on the path is only a start
+THREADED_PRODUCT = 2e9  # multiplications in the columns' cross-products, from which BLAS's threads pay
 LARGEST_PRECISION = 1e7  # in units of the outcome's spread: beyond this, the columns fit it exactly
 
 # Without a penalty, rows that are all censored can pull their index along for ever, for less and less gain.
@@ -78,7 +81,9 @@ class ElasticNet:
         return (PRECISION,) if self.largest_df is None else (PRECISION, DF)
 
     def maximise(self, start: Array, is_warm: bool = False) -> Array:
-        with np.errstate(all="ignore"):
+        # On small products, the threads of NumPy's and SciPy's BLAS would only wait for each other.
+        quiet_blas = single_threaded_blas if self.columns.size * self.width < THREADED_PRODUCT else nullcontext
+        with np.errstate(all="ignore"), quiet_blas():
             return self._climb(start if is_warm else self._pilot(self._path(start)), CONVERGED)
 
     def _path(self, start: Array) -> Array:

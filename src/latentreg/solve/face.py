@@ -8,8 +8,10 @@ import numpy as np
 from latentreg.arrays import TINY, Array, DenseOrSparse
 from latentreg.solve.absorbed.conjugate_gradients import conjugate_gradients
 from latentreg.solve.linalg import ascent_solver, is_dense, submatrix, weighted_gram
+from latentreg.solve.threads import by_chunks
 
 WIDEST_FACTORISED = 1_000  # with more columns, conjugate gradients do without their cross-products
+WIDEST_CHUNKED = 100  # with more, a chunk of rows no longer stays in the cache
 DAMPING = 1e-12  # of the diagonal. Under the lasso, a face may hold columns that are collinear
 SOLVED = 1e-8  # of the squared residual; Newton's next step removes what conjugate gradients leave
 MOST_CONJUGATE_STEPS = 1_000  # an unfinished solution still leads uphill
@@ -35,7 +37,12 @@ class Curvature:
 
     @cached_property
     def _matrix(self) -> Array:
-        gram = weighted_gram(self.columns, self.of_rows) + np.diag(self.ridge)
+        columns, weights = self.columns, self.of_rows
+        if is_dense(columns) and len(columns) <= WIDEST_CHUNKED:
+            gram = np.sum(by_chunks(lambda rows: weighted_gram(columns[:, rows], weights[rows]), len(weights)), axis=0)
+        else:
+            gram = weighted_gram(columns, weights)
+        gram += np.diag(self.ridge)
         matrix = np.block([[gram, self._border], [self._border.T, self.corner]])
         matrix[np.diag_indices(len(matrix))] += DAMPING * np.abs(matrix.diagonal()) + TINY
         return matrix

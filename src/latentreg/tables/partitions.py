@@ -30,6 +30,8 @@ T = TypeVar("T")
 U = TypeVar("U")
 Steps = tuple[Callable[[Any], Any], ...]
 
+ADDED_AT_ONCE = 32  # results of partitions, so that no worker must hold them all
+
 
 def partition_table(frame: pd.DataFrame, number: int) -> Table:
     table = from_frame(frame)
@@ -85,7 +87,8 @@ class DaskBlocks(Blocks[T]):
     def sum(self, step: Callable[[T], U]) -> U:
         tasks = self._tasks(_total, step)
         while len(tasks) > 1:
-            tasks = [dask.delayed(_add_all, pure=False)(*tasks[at : at + 32]) for at in range(0, len(tasks), 32)]
+            bundles = [tasks[at : at + ADDED_AT_ONCE] for at in range(0, len(tasks), ADDED_AT_ONCE)]
+            tasks = [dask.delayed(_add_all, pure=False)(*bundle) for bundle in bundles]
         total: U = _computed(tasks)[0]
         return total
 
@@ -138,6 +141,8 @@ def _room() -> float:
 
 
 class _PerRow:
+    """The arguments of `Table.per_row`, hidden from Dask as those of a `_Task` are."""
+
     def __init__(self, *arguments: Any) -> None:
         self.arguments = arguments
 

@@ -18,16 +18,15 @@ WEAK = 10  # the customary least first-stage F
 
 
 def identification(main: Solved, reduced: Solved | None, dependent: Array, small_sample: bool | None) -> Identification:
-    """`reduced` is the fit with the instruments in the outcome equation, if there is one."""
+    """`reduced` is the fit with the instruments in the outcome equation, or `main` if that serves, or None."""
     regressors = list(main.model.encoder.regressors.values())
-    instruments = main.model.encoder.designs[first_stage(0)].names
-    is_instrument = ~np.isin(instruments, main.model.encoder.designs[MEAN].names)
+    is_instrument = _is_instrument(main)
     # Where maximum likelihood ties several first stages together, least squares' are judged instead.
     surplus = len(_instrument_columns(main, is_instrument)) - len(regressors)
     is_tied = main.model.is_maximum_likelihood and surplus > 0 and len(regressors) > 1
     statistics = _strengths(reduced if is_tied and reduced is not None else main, is_instrument)
     is_weak = bool(_weak(statistics))
-    form = None if reduced is None else _reduced_form(reduced, is_instrument)
+    form = None if reduced is None else _reduced_form(reduced, is_instrument, has_direct_effects=reduced is not main)
     positions = _positions(main)
     if form is not None and form.surplus:
         statistics.append(
@@ -37,6 +36,19 @@ def identification(main: Solved, reduced: Solved | None, dependent: Array, small
         statistics.append(_overidentification(np.nan, surplus))
     is_applied = small_sample is not False and (form is not None or is_weak)
     return Identification(positions.tolist(), dependent, form, is_weak, is_applied, tuple(statistics))
+
+
+def is_own_reduced_form(fit: Solved) -> bool:
+    """With one strong instrument for each regressor, the unrestricted model is this one in other parameters."""
+    is_instrument = _is_instrument(fit)
+    is_exact = len(_instrument_columns(fit, is_instrument)) == len(fit.model.encoder.regressors)
+    return is_exact and not _weak(_strengths(fit, is_instrument))
+
+
+def _is_instrument(fit: Solved) -> Array:
+    """A mask of the first stage's columns."""
+    designs = fit.model.encoder.designs
+    return ~np.isin(designs[first_stage(0)].names, designs[MEAN].names)
 
 
 def notes_on(found: Identification, regressors: list[str]) -> list[str]:
@@ -125,16 +137,13 @@ def _is_measured(matrix: Array) -> bool:
     return bool(np.isfinite(matrix).all() and independent_columns(matrix, tolerance=REPEATED).all())
 
 
-def _reduced_form(fit: Solved, is_instrument: Array) -> ReducedForm | None:
-    """The outcome equation's first columns are the first stage's, so the same positions serve for both."""
+def _reduced_form(fit: Solved, is_instrument: Array, has_direct_effects: bool) -> ReducedForm | None:
     columns, positions, covariance = _instrument_columns(fit, is_instrument), _positions(fit), fit.covariance
     if not len(positions) <= len(columns) <= covariance.df or not fit.free[positions].all():
         return None
-    first, of_regressors, direct = (
-        _first_stage_gradients(fit, columns),
-        _gradients(fit, positions),
-        _gradients(fit, columns),
-    )
+    first, of_regressors = _first_stage_gradients(fit, columns), _gradients(fit, positions)
+    # The outcome equation's first columns are then the first stage's, so the same positions serve for both.
+    direct = _gradients(fit, columns) if has_direct_effects else np.zeros(first.shape[1:])
     effects, slopes = first @ fit.theta, of_regressors @ fit.theta
     # The instruments move the outcome directly, and through each regressor.
     whole = direct @ fit.theta + slopes @ effects

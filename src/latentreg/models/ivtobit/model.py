@@ -21,7 +21,7 @@ from latentreg.formula.design import Design, design_of
 from latentreg.likelihoods.derivatives import Predictors
 from latentreg.likelihoods.instrumented import Instrumented, conditional_mean, first_scale, first_stage, loading
 from latentreg.likelihoods.location_scale import MEAN, SCALE
-from latentreg.models.ivtobit.instrument_strength import identification, notes_on
+from latentreg.models.ivtobit.instrument_strength import identification, is_own_reduced_form, notes_on
 from latentreg.sample.first_pass import FirstPass, Summary
 from latentreg.solve.linalg import as_dense
 from latentreg.solve.newton import Maximum, NoMaximum, Reason, pilot_of
@@ -77,13 +77,18 @@ class InstrumentedTobit(Location):
     @property
     def _late(self) -> tuple[str, ...]:
         """The predictors of the outcome equation."""
-        return (MEAN, SCALE, *(loading(MEAN, j) for j in range(self._count)))
+        return (MEAN, SCALE, *self._loadings)
+
+    @property
+    def _loadings(self) -> tuple[str, ...]:
+        """The coefficients of the first-stage errors in the outcome equation."""
+        return tuple(loading(MEAN, j) for j in range(self._count))
 
     @property
     def scalars(self) -> tuple[str, ...]:
         stages = range(self._count)
         among = [loading(first_stage(j), earlier) for j in stages for earlier in range(j)]
-        return (*self._late[1:], *map(first_scale, stages), *among)
+        return (SCALE, *self._loadings, *map(first_scale, stages), *among)
 
     def label(self, equation: str) -> str:
         regressors = self.encoder.regressors
@@ -113,7 +118,7 @@ class InstrumentedTobit(Location):
         return np.sqrt(self._covariances(predictors)[-1, -1])
 
     def given_row(self, predictors: Predictors, regressors: Regressors) -> Predictors:
-        loadings = {loading(MEAN, j): 0.0 for j in range(self._count)}
+        loadings = dict.fromkeys(self._loadings, 0.0)
         return {**predictors, MEAN: conditional_mean(MEAN, self._count, predictors, regressors), **loadings}
 
     def forecast_parts(self, rows: Rows) -> list[Part]:
@@ -199,12 +204,10 @@ class InstrumentedTobit(Location):
         found = []
         for late in (False, True):
             names = frozenset(name for name in self.layout.slices if (name in self._late) == late)
-            whole, thin = (
-                o and replace(o, parts=o.parts.map(partial(_step, late)), only=names) for o in (objective, pilot)
-            )
+            whole = _one_step(objective, late, names)
+            thin = _one_step(pilot, late, names) if late and pilot is not None else None
             search = replace(self.search(free & self.layout.mask(*names), first_pass.size), tolerance=tolerance)
-            assert whole is not None
-            found.append(search.maximise_from_pilot(whole, thin if late else None, theta))
+            found.append(search.maximise_from_pilot(whole, thin, theta))
             theta = found[-1].theta
         return found[0], found[1]
 
@@ -215,7 +218,7 @@ class InstrumentedTobit(Location):
         return mask
 
     def hypotheses(self) -> list[Hypothesis]:
-        return [Hypothesis("Exogeneity", "the regressors are exogenous", self.layout.mask(*self._late[2:]))]
+        return [Hypothesis("Exogeneity", "the regressors are exogenous", self.layout.mask(*self._loadings))]
 
     def identification(
         self, fit: Solved, solve_other: Callable[[Model, bool | None], Solved], small_sample: bool | None
@@ -227,8 +230,13 @@ class InstrumentedTobit(Location):
         has_few_clusters = bool(self.encoder.sampling.units) and fit.covariance.df < JACKKNIFED_CLUSTERS
         corrected = True if small_sample is None and has_few_clusters else small_sample
         if np.isin(regressors, estimated).all():
-            with suppress(EstimationError, np.linalg.LinAlgError):  # the notes say what is lost without it
-                reduced = solve_other(self._unrestricted(fit.theta), corrected)
+            # Small-sample corrections and refits would differ between the two, and so need the second fit.
+            is_plain = fit.covariance.kind in ("hessian", "robust") and not (corrected or fit.covariance.corrections)
+            if is_plain and fit.first_pass.rows > MANY_ROWS and is_own_reduced_form(fit):
+                reduced = fit
+            else:
+                with suppress(EstimationError, np.linalg.LinAlgError):  # the notes say what is lost without it
+                    reduced = solve_other(self._unrestricted(fit.theta), corrected)
         found = identification(fit, reduced, self.layout.mask(*self._late), small_sample)
         return found, notes_on(found, regressors)
 
@@ -261,7 +269,7 @@ class Unrestricted(InstrumentedTobit):
     near: Array = field(kw_only=True)  # a start, as the coefficients are reported
 
     def independent(self, first_pass: FirstPass, among: Array | None = None) -> Array:
-        return np.asarray(super().independent(first_pass, among) & ~self.layout.mask(*self._late[2:]))
+        return np.asarray(super().independent(first_pass, among) & ~self.layout.mask(*self._loadings))
 
     def solve(self, first_pass: FirstPass, free: Array, start: Array | None = None) -> Solution:
         self.check_estimable(first_pass, free, first_fit=start is None)
@@ -282,7 +290,9 @@ def _first_stage(spec: Specification) -> tuple[list[str], Design]:
         )
     expressions = spec.designs[MEAN].expressions
     names = [factor.text for term in spec.equation("endogenous").terms for factor in term]
-    for name in names or ["nothing"]:
+    if not names:
+        raise DataError('endogenous= names no regressor. Write it as in endogenous="income".')
+    for name in names:
         if name not in expressions:
             raise DataError(f"endogenous= names {name!r}, which is not in the formula. {suggestion(name, expressions)}")
     tainted = {variable for name in names for variable in expressions[name].variables}
@@ -300,6 +310,10 @@ def _few_values(values: Array) -> list[float]:
     """The least and the greatest value, and one between them if there is any."""
     low, high = values.min(), values.max()
     return [low, high, values[np.argmax((low < values) & (values < high))]]
+
+
+def _one_step(objective: RowObjective, late: bool, predictors: frozenset[str]) -> RowObjective:
+    return replace(objective, parts=objective.parts.map(partial(_step, late)), only=predictors)
 
 
 def _step(late: bool, parts: list[Part]) -> list[Part]:
