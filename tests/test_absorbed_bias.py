@@ -164,3 +164,11 @@ def test_top_share_intervals_are_within_twice_those_of_the_same_model_with_dummi
     absorbed = lr.tobit("pay ~ x + treated | id", **options).describe(["top1"], seed=1)
     dummies = lr.tobit("pay ~ x + treated + C(id)", **options).describe(["top1"])
     assert 0.9 < absorbed.std_error[0] / dummies.std_error[0] < 2
+
+
+def test_t_errors_with_small_crossed_levels_reach_the_right_sigma():
+    random = np.random.default_rng(1)
+    data = workers_and_firms(random, 3_000, 1_000, 3, moving=0.6)
+    data["y"] = data["mean"] + 0.25 * random.standard_t(3, len(data))
+    fit = lr.tobit("y ~ x | worker + firm + year", data, right=data.y.quantile(0.8), dist="t", df=3)
+    assert fit.sigma == pytest.approx(0.25, rel=0.05)

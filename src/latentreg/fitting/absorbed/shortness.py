@@ -13,13 +13,14 @@ import numpy as np
 from latentreg.arrays import Array
 from latentreg.errors import EstimationError
 from latentreg.fitting.absorbed.profiled import Profiled
-from latentreg.fitting.absorbed.shrinkage import shrinkage_exponent
+from latentreg.fitting.absorbed.shrinkage import exponent_for_length, shrinkage_exponent
 from latentreg.likelihoods.location_scale import MEAN, SCALE
 from latentreg.solve.absorbed.graph import Connections
 from latentreg.solve.newton import NoMaximum
 
 COARSENESS_POWER = 6  # brackets bias the slopes only once they lose half of the information, and then quickly
 SLIGHT, LONGEST_LEVEL = 0.005, 16  # with less leverage a law shrinks as the normal does; longer levels, as these do
+CROSSED = 0.02  # with more leverage in the narrower factors, a law shrinks more than in any one factor's levels
 UNCERTAIN_SHARE = 0.1  # of sigma's correction, under another law than the normal
 _LEVELS = (np.arange(200) + 0.5) / 200  # of the quantiles over which a law's information is averaged
 
@@ -122,8 +123,12 @@ class Shortness:
             return 1.0
         log_sigma = np.mean(predictors[SCALE]) + np.log(self.inflation) / 2 if family.kind.follows_scale else 0.0
         length = int(np.clip(round(1 / self.leverage), 2, LONGEST_LEVEL))
+        of_narrower = self.leverage - np.average(self.widest_leverages, weights=self.closed_weights)
         try:
-            return shrinkage_exponent(family, round(float(log_sigma), 1), length)
+            if of_narrower > CROSSED:
+                levels = self.rows.sample.levels.take(np.flatnonzero(self.rows.weights))
+                return shrinkage_exponent(family, float(log_sigma), levels)
+            return exponent_for_length(family, round(float(log_sigma), 1), length)
         except NoMaximum:
             raise EstimationError(
                 f"With about {length} rows to each absorbed effect, {family.name} errors with such heavy tails leave "

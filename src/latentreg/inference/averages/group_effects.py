@@ -45,6 +45,7 @@ class GroupEffects:
     sigma_limits: SigmaLimits | None = None
     measure: Measure = PLAIN
     has_real_rows: bool = True  # false for one row of means, which cannot be encoded again
+    with_gradients: bool = True
 
     def __call__(self, group: Group) -> dict[Name, RowEffects]:
         group = self._with_values(group, self.fixed)
@@ -67,7 +68,7 @@ class GroupEffects:
         }
 
     def row_values(self, group: Group) -> Array:
-        return np.column_stack([effect.values for effect in self(group).values()])
+        return np.column_stack([effect.values for effect in replace(self, with_gradients=False)(group).values()])
 
     @staticmethod
     def _with_values(group: Group, values: Mapping[str, Any]) -> Group:
@@ -76,7 +77,7 @@ class GroupEffects:
 
     def _block(self, target: Target, group: Group, encoded: Encoded) -> BlockEffects:
         weights = None if group.weights is None else group.weights[group.table.places_of(encoded.table)]
-        return BlockEffects(self.predictor, target, encoded, weights, self.measure)
+        return BlockEffects(self.predictor, target, encoded, weights, self.measure, self.with_gradients)
 
     @staticmethod
     def _in_all_rows(group: Group, encoded: Encoded, values: PerRow, at_limit: PerRow) -> Array:

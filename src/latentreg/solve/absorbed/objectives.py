@@ -17,6 +17,10 @@ from latentreg.solve.matrix import Matrix
 from latentreg.solve.objective import Layout, Part, chain_rule, per_row
 from latentreg.solve.threads import by_chunks, each, together
 
+# Times its squared score, this stands in for the negative curvature of an outlier under heavy tails. With none, levels
+# that only such rows link to the rest would be thrown without limit. It is about the weight that t(5) gives the row.
+OUTLIER_CURVATURE = 0.15
+
 
 @dataclass(frozen=True)
 class Information:
@@ -37,7 +41,7 @@ class Evaluation(NamedTuple):
     value: float
     gradient: Array
     effects_gradient: Array
-    # The information, when it is asked for. Given True, each row's curvature in its effect counts as at least 0.
+    # The information, when it is asked for. Given True, each row's curvature in its effect is made positive.
     information: Callable[[bool], Information]
 
 
@@ -119,7 +123,10 @@ class AbsorbedRows:
 
     def information(self, terms: Derivatives, concave: bool = False) -> Information:
         count, own = len(self.levels), (self.equation, self.equation)
-        second = terms.second | {own: np.minimum(terms.second[own], 0)} if concave else terms.second
+        second = terms.second
+        if concave:
+            of_outliers = -OUTLIER_CURVATURE * terms.first[self.equation] ** 2
+            second = second | {own: np.where(second[own] < 0, second[own], of_outliers)}
         border = np.zeros((self.levels.pattern.size, self.layout.size))
 
         def fill_border() -> None:
