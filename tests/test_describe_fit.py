@@ -284,3 +284,13 @@ def test_the_known_mean_repairs_real_wages_as_the_manual_reports():
         assert f"| {method} | {' | '.join(f'{error:.1f}' for error in row)} |" in page
     for (name, share), row in cases.iterrows():
         assert f"| {name} | {share} | {' | '.join(f'{error:+z.1f}' for error in row)} |" in page
+
+
+def test_inequality_after_a_selection_model_of_log_pay_is_that_of_pay():
+    random = np.random.default_rng(1)
+    z = random.normal(size=len(DATA))
+    data = DATA.assign(z=z, works=z + random.normal(size=len(DATA)) > -0.5)
+    options = {"data": data.assign(pay=data.pay.where(data.works)), "selection": "works ~ z + x"}
+    logged = lr.heckman("log(pay) ~ x", right=np.log(CAP), **options)
+    plain = lr.heckman("pay ~ x", right=CAP, dist="lognormal", **options)
+    pd.testing.assert_frame_equal(described(logged, "gini"), described(plain, "gini"), rtol=2e-3)

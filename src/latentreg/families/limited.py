@@ -53,6 +53,13 @@ def open_uniform(seed: Seed, size: int | tuple[int, ...]) -> PerRow:
     return np.maximum(generator(seed).random(size), 2.0**-54)
 
 
+def strictly_between(quantiles: PerRow, levels: PerRow, low: PerRow, high: PerRow) -> PerRow:
+    """Rounding must not put a draw on a limit, however remote that limit is. Only the levels 0 and 1 reach them."""
+    inside = np.clip(quantiles, np.nextafter(low, np.inf), np.nextafter(high, -np.inf))
+    is_inner = (levels > 0) & (levels < 1)
+    return inside if np.all(is_inner) else np.where(is_inner, inside, np.clip(quantiles, low, high))
+
+
 def _times(probability: PerRow, value: PerRow) -> PerRow:
     """A product in which an event that cannot happen contributes 0, whatever its value."""
     return np.where(probability == 0, 0.0, probability * value)
@@ -226,7 +233,10 @@ class _Limited(Distribution):
 
     @cached_property
     def _window(self) -> Window:
-        return Window(self.law, *(None if end is None else self._standardise(end) for end in (self.left, self.right)))
+        """An end that binds in no row, as 0 does for a positive outcome, is left open, which is quicker."""
+        is_open = np.all(self._low <= (0 if self._logged else -np.inf)), np.all(self._high == np.inf)
+        ends = zip((self.left, self.right), is_open, strict=True)
+        return Window(self.law, *(None if unbounded else self._standardise(end) for end, unbounded in ends))
 
     def _full(self, values: PerRow) -> PerRow:
         """Give a result this object's shape, and NaN wherever a parameter is missing."""
@@ -363,10 +373,7 @@ class Truncated(_Limited):
     @elementwise
     def ppf(self, q: ArrayLike) -> PerRow:
         q = floats(q)
-        value = np.clip(self._restore(self._window.quantile(q)), self._low, self._high)
-        # Rounding must not put a draw on a limit, however remote that limit is.
-        inside = np.clip(value, np.nextafter(self._low, np.inf), np.nextafter(self._high, -np.inf))
-        return np.where((q > 0) & (q < 1), inside, value)
+        return strictly_between(self._restore(self._window.quantile(q)), q, self._low, self._high)
 
     @elementwise
     def loglik(self, y: ArrayLike) -> PerRow:

@@ -10,7 +10,14 @@ from latentreg.arrays import PerRow
 from latentreg.docstrings import documented
 from latentreg.errors import DataError, check_choice
 from latentreg.families.laws import NORMAL
-from latentreg.families.limited import Distribution, elementwise, floats, mixture_mean, mixture_variance
+from latentreg.families.limited import (
+    Distribution,
+    elementwise,
+    floats,
+    mixture_mean,
+    mixture_variance,
+    strictly_between,
+)
 from latentreg.families.selected_window import SelectedWindow
 from latentreg.families.window import Window
 
@@ -56,10 +63,7 @@ class SelectedBetween(Distribution):
     def ppf(self, q: ArrayLike) -> PerRow:
         q = floats(q)
         value = self.mu + self.sigma * self.window.quantile(q)
-        value = np.clip(np.exp(value) if self._logged else value, self.lower, self.upper)
-        # Rounding must not put a draw on a limit, however remote that limit is.
-        inside = np.clip(value, np.nextafter(self.lower, np.inf), np.nextafter(self.upper, -np.inf))
-        return np.where((q > 0) & (q < 1), inside, value)
+        return strictly_between(np.exp(value) if self._logged else value, q, self.lower, self.upper)
 
 
 @documented
@@ -111,7 +115,8 @@ class Selected:
     def _mixture(self) -> tuple[list[tuple[PerRow, PerRow]], PerRow, SelectedBetween]:
         """The chance of each limit with that limit; and the chance and the law of what lies between them."""
         inside = self._between(self.left, self.right)
-        atoms = [(self._latent.cdf(self.left), self.left), (self._latent.sf(self.right), self.right)]
+        sides = ((self._latent.cdf, self.left), (self._latent.sf, self.right))
+        atoms = [(beyond(limit), limit) for beyond, limit in sides if np.isfinite(limit).any()]
         return atoms, np.exp(inside.window.log_mass - NORMAL.log_tail(self.threshold)), inside
 
     @elementwise

@@ -43,6 +43,8 @@ class SelectedWindow:
     @cached_property
     def log_mass(self) -> PerRow:
         """A difference of two tails on the window's own side, which are small there and keep their digits."""
+        if np.all(self.a == -np.inf) and np.all(self.b == np.inf):
+            return NORMAL.log_tail(-self.index) + 0 * self.rho
         tail = nearer_tail(self.a, self.b, self.rho, self.index)
         near, far = np.where(tail > 0, self.b, -self.a), np.where(tail > 0, self.a, -self.b)
         whole = log_both_below(self.index, near, -tail * self.rho)

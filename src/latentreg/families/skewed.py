@@ -147,6 +147,7 @@ class LogGamma(Law):
         x[~above] = special.gammaincinv(k[~above], np.exp(log_p[~above]))
         z = np.asarray(np.log(x / k) / self.sigma)
         far = (log_p < LOG_UNDERFLOW) | (x < math.exp(LOG_UNDERFLOW)) | ((k > LARGE_SHAPE) & (log_p < -FAR * FAR / 2))
+        far &= log_p > -np.inf
         for rows, search in ((far & above, Law.inverse_log_tail), (far & ~above, Law.inverse_log_cdf)):
             if rows.any():
                 z[rows] = search(self._of_rows(rows), log_p[rows])

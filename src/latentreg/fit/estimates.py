@@ -7,10 +7,7 @@ import pandas as pd
 
 from latentreg.docstrings import documented
 from latentreg.fitting.specify import Request
-from latentreg.inference import (
-    ratios,
-    statistics,
-)
+from latentreg.inference import ratios, statistics
 from latentreg.inference.fitted import Fitted
 
 Names = str | Sequence[str] | None

@@ -7,10 +7,7 @@ import pandas as pd
 
 from latentreg.docstrings import documented
 from latentreg.fit.estimates import Estimates, Names
-from latentreg.inference import (
-    prediction,
-    serving,
-)
+from latentreg.inference import prediction, serving
 from latentreg.inference.prediction import Target
 from latentreg.tables.groups import names_of
 

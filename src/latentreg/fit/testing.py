@@ -10,10 +10,7 @@ import pandas as pd
 from latentreg.docstrings import documented
 from latentreg.families.limited import Seed
 from latentreg.fit.estimates import Estimates, Names
-from latentreg.inference import (
-    likelihood_ratio,
-    wald,
-)
+from latentreg.inference import likelihood_ratio, wald
 from latentreg.inference.wald import TestResult
 
 if TYPE_CHECKING:

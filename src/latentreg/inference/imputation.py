@@ -45,7 +45,10 @@ OUTPUTS: dict[str, type] = {"value": float, "status": np.int8}
 def check_imputable(model: Model, method: str) -> None:
     check_choice("method", method, ("draw", "mean"))
     if not model.encoder.rule.hides_values or not model.has_likelihood:
-        raise DataError(f"{model.title} cannot impute: that needs censored or bracketed rows, and a distribution.")
+        raise DataError(
+            f"{model.title} cannot impute hidden values, or describe them: that needs censored or bracketed rows, "
+            "and a distribution."
+        )
 
 
 Fill = Callable[[Table, Array, Array], dict[str, Array]]  # from censored rows and their two ends, to OUTPUTS
@@ -103,9 +106,8 @@ class FromFit:
     predictor: Predictor
     uniforms: Uniforms | None  # None for the conditional mean
     groups: GroupValues | None
-    thetas: Array | None = (
-        None  # of several plain Tobit fits with one design; column GROUP picks each row's, and its key
-    )
+    # Of several plain Tobit fits with one design. The column GROUP picks each row's, and its key among the uniforms.
+    thetas: Array | None = None
     is_restrained: bool = False  # open rows get the default bound
 
     @property
@@ -131,15 +133,11 @@ class FromFit:
 
     def _values(self, model: Model, encoded: Encoded, lower: Array, upper: Array) -> Array:
         predictors: Predictors = encoded.predictors
-        weights = None
         if self.thetas is not None:
             own = self.thetas[np.asarray(encoded.table[GROUP])]
             predictors = {MEAN: np.einsum("nk,nk->n", encoded.designs[MEAN].to_array(), own[:, :-1]), SCALE: own[:, -1]}
-        if encoded.deviations is not None:  # the mean over the absorbed effects' draws
-            predictors, weights = (
-                {**predictors, MEAN: predictors[MEAN] + encoded.deviations},
-                np.array(1 / len(encoded.deviations)),
-            )
+        if encoded.deviations is not None:  # the absorbed effects' draws, over which a mean is taken
+            predictors = {**predictors, MEAN: predictors[MEAN] + encoded.deviations}
         shares = None
         if (uniforms := self.uniforms) is not None:
             if self.thetas is not None:
@@ -154,7 +152,7 @@ class FromFit:
         values = _drawn_or_mean(
             self.beyond(predictors, model.encoder.regressor_values(encoded.table), lower, upper), shares
         )
-        return values if weights is None or shares is not None else np.asarray((weights * values).sum(axis=0))
+        return values if encoded.deviations is None or shares is not None else np.asarray(values.mean(axis=0))
 
 
 def _drawn_or_mean(law: Distribution, shares: Array | None) -> Array:

@@ -45,7 +45,7 @@ def unit_of_amounts(rule: Rule) -> float | None:
 
     A column's name does not give the base, and log(pay + 1) may stand for pay or for pay + 1.
     """
-    calls = [syntax_of(outcome) for outcome in rule.outcomes]
+    calls = [syntax_of(outcome) for outcome in rule.of_outcome.outcomes]
     is_shifted = any(
         isinstance(node, ast.BinOp)
         and isinstance(node.op, ast.Add | ast.Sub)

@@ -23,6 +23,7 @@ from latentreg.inference.prediction import (
     predictor_covariances,
     refuse_absorbed,
     spread_over,
+    undetermined_in,
     variance_of,
     without_undetermined,
 )
@@ -95,8 +96,7 @@ class NewValues:
         with np.errstate(all="ignore"):
             columns = self._columns(encoded) if len(encoded.table) else [np.empty(0)] * len(COLUMNS)
         results = {name: spread_over(table, encoded.table, v) for name, v in zip(COLUMNS, columns, strict=True)}
-        undetermined = encoded.undetermined or table.take(slice(0, 0))
-        return results | {"undetermined": spread_over(table, undetermined, True, False)}
+        return results | {"undetermined": undetermined_in(table, encoded)}
 
     def _law(self, kind: str, encoded: Encoded) -> LawOf:
         model = self.predictor.model

@@ -61,6 +61,11 @@ def spread_over(table: Table, part: Table, values: PerRow, fill: Any = np.nan) -
     return whole
 
 
+def undetermined_in(table: Table, encoded: Encoded) -> Array:
+    """A mask of the rows that have every value, and yet no prediction."""
+    return spread_over(table, encoded.undetermined or table.take(slice(0, 0)), True, False)
+
+
 def row_forms(layout: Layout, encoded: Encoded, first: dict[str, PerRow], matrix: Array) -> Array:
     """g' M g for each row's gradient, from its derivatives in the predictors."""
     return variance_of(first, predictor_covariances(layout, encoded, first, matrix), len(encoded.table))
@@ -130,7 +135,7 @@ class Prediction:
         if encoded.at_limit is not None:
             results["estimate"][table.places_of(encoded.at_limit.table)] = encoded.at_limit.value(self.target.kind)
         if self.predictor.blind_spots:
-            results["undetermined"] = spread_over(table, encoded.undetermined or table.take(slice(0, 0)), True, False)
+            results["undetermined"] = undetermined_in(table, encoded)
         return results
 
     def _with_interval(

@@ -51,15 +51,9 @@ def profile_intervals(fitted: Fitted, terms: str | Sequence[str] | None, level: 
         above = [branch for branch in branches if branch.top.value > floor]
         rays = [_Ray(objective, search, sign * gradient, floor) for sign in (-1, 1)]
         low, high = (_reported(fitted, name, ray.furthest(top, above)) for ray in rays)
-        is_auxiliary = parameters.labels.index(name) >= len(parameters.positions)
-        ends.append(
-            [
-                max(low, 0)
-                if is_auxiliary and model.range_of(parameters.terms[parameters.labels.index(name)]) is Range.POSITIVE
-                else low,
-                high,
-            ]
-        )
+        place = parameters.labels.index(name)
+        is_positive = place >= len(parameters.positions) and model.range_of(parameters.terms[place]) is Range.POSITIVE
+        ends.append([max(low, 0) if is_positive else low, high])
     return pd.DataFrame(ends, pd.Index(names, name="term"), ["conf_low", "conf_high"])
 
 

@@ -98,7 +98,7 @@ class _Scores(_OverPieces):
             encoded = predictor.encode(table.without(~scored))
             forecast = self.model.distribution(predictor.given_row(encoded), encoded.limits)
             y = self.encoder.rule.in_own_units().record(encoded.table).outcome.point
-            y = np.clip(y, encoded.limits.get(LEFT), encoded.limits.get(RIGHT)) if encoded.limits else y
+            y = np.clip(y, encoded.limits.get(LEFT, -np.inf), encoded.limits.get(RIGHT, np.inf))
             results["crps"] = spread_over(table, encoded.table, forecast.crps(y))
         return results
 

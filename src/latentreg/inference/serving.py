@@ -18,6 +18,7 @@ from latentreg.inference.prediction import (
     on_each_partition,
     prediction,
     spread_over,
+    undetermined_in,
     without_undetermined,
 )
 from latentreg.inference.predictor import Predictor
@@ -87,8 +88,7 @@ class _Several:
             str(at): spread_over(table, encoded.table, target.function(model, encoded.limits)(encoded.predictors))
             for at, target in enumerate(self.targets)
         }
-        undetermined = encoded.undetermined or table.take(slice(0, 0))
-        return results | {"undetermined": spread_over(table, undetermined, True, False)}
+        return results | {"undetermined": undetermined_in(table, encoded)}
 
 
 def targets_of(model: Model, kind: str, q: Any, value: Any) -> Target | list[Target]:

@@ -63,6 +63,7 @@ def _for_python(advice: str) -> str:
 
 
 def _figure(caption: str, draw: Callable[..., Any]) -> str:
+    from matplotlib.backends.backend_agg import FigureCanvasAgg
     from matplotlib.figure import Figure
 
     figure, image = Figure((5.6, 3.9), 130, layout="constrained"), io.BytesIO()
@@ -72,7 +73,7 @@ def _figure(caption: str, draw: Callable[..., Any]) -> str:
         return ""  # this model, or this formula, has no such plot
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")
-        figure.savefig(image, format="png", metadata={"Software": None})
+        FigureCanvasAgg(figure).print_png(image, metadata={"Software": None})  # savefig would draw it twice
     source, caption = f"data:image/png;base64,{base64.b64encode(image.getvalue()).decode()}", escape(printable(caption))
     return f'<figure><img alt="{caption}" src="{source}"><figcaption>{caption}</figcaption></figure>'
 

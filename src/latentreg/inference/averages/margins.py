@@ -262,7 +262,9 @@ def marginal_effects(
 def split_effects(fitted: Fitted, over: Averaging, names: Sequence[str] | None, level: float) -> pd.DataFrame:
     """McDonald and Moffitt: each effect on the recorded mean, as a change of chance plus a change of amount."""
     if not fitted.model.has_rows_at_limit:
-        raise DataError(f"{fitted.model.title} has no rows at a limit, so its effects have no probability part.")
+        raise DataError(
+            f"{fitted.model.title} gives no chance of being at a limit, so its effects have no probability part."
+        )
     return marginal_effects(fitted, Target("observed"), over, names, level, splits=True)
 
 

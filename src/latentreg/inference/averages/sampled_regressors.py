@@ -17,12 +17,11 @@ from latentreg.arrays import Array, DenseOrSparse
 from latentreg.fitting.model import Model
 from latentreg.inference.averages.population import Group, Population
 from latentreg.inference.fitted import Fitted
+from latentreg.inference.row_scores import row_scores
 from latentreg.sample.census import sandwich_of, take_census
-from latentreg.sample.first_pass import parts_of
 from latentreg.sample.sampling import Sampling
-from latentreg.solve.blocks import add
 from latentreg.solve.linalg import Cholesky
-from latentreg.solve.scores import GroupTotals, combined_key, score_totals, scored, sum_by
+from latentreg.solve.scores import GroupTotals, combined_key, sum_by
 from latentreg.tables.groups import Key
 from latentreg.tables.numeric import numbers
 from latentreg.tables.table import Source, Table
@@ -116,16 +115,6 @@ class _Linearisation:
     def _sampling(self) -> Sampling:
         return self.model.encoder.sampling
 
-    def _row_scores(self, rows: Table) -> DenseOrSparse:
-        """Weighted scores, (rows, parameters), with zeros for rows that are predicted perfectly."""
-        batch, layout = self.model.encoder.read(rows), self.model.layout
-        for piece in batch.pieces:
-            piece.rows.places = np.arange(len(rows))[rows.places_of(piece.table)]
-        total = None
-        for part, first in scored(layout, self.maximum, parts_of(self.model.parts, batch)):
-            total = add(total, score_totals(layout, part, first, part.place_numbers, len(rows)))
-        return np.zeros((len(rows), layout.size)) if total is None else total
-
     def sums(self, rows: Table) -> dict[Any, Any]:
         """Totals by cluster. Where each row is a unit, its square is taken now, and the totals are by stratum."""
         if not len(rows):
@@ -135,7 +124,7 @@ class _Linearisation:
         units = {way: combined_key([strata, *(keys[name] for name in way)]) for way in self.ways}
         sums: dict[Any, Any] = {"rows": len(rows)}
         if self.pulls is not None:
-            scores = self._row_scores(rows)
+            scores = row_scores(self.model, self.maximum, rows)
             sums |= {way: _totals_by(units[way], strata, scores) for way in self.ways}
         for group in self.population.groups(rows):
             places, mean = rows.places_of(group.table), self.means[group.key]

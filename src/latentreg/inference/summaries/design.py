@@ -118,9 +118,8 @@ class Clusterings:
     def spread(self, terms: Terms) -> Spread:
         each = [(way.sign, way.spread(terms)) for way in self.ways]
         total = sum(sign * spread.variances for sign, spread in each)
-        least = np.min(
-            [spread.variances for _, spread in each], axis=0
-        )  # a multiway difference can be too low by chance
+        # A multiway difference can be too low by chance.
+        least = np.min([spread.variances for _, spread in each], axis=0)
         crossed = [sign * spread.with_parameters for sign, spread in each if spread.with_parameters is not None]
         df = min(spread.df for _, spread in each)
         return Spread(np.maximum(np.maximum(total, least), 0), df, np.sum(crossed, axis=0) if crossed else None)

@@ -14,6 +14,7 @@ from latentreg.arrays import Array, DenseOrSparse
 from latentreg.inference.fitted import Fitted
 from latentreg.inference.imputation import FromFit
 from latentreg.inference.predictor import STEP, Encoded, Predictor
+from latentreg.inference.row_scores import row_scores
 from latentreg.inference.summaries.design import Clusterings, Design, Spread, Terms
 from latentreg.inference.summaries.figures import Figures, figures_of, refuse_unimputed
 from latentreg.inference.summaries.grid import grid
@@ -25,11 +26,11 @@ from latentreg.likelihoods.derivatives import Predictors
 from latentreg.likelihoods.location_scale import MEAN
 from latentreg.likelihoods.outcome import taken
 from latentreg.sample.limits import Limits
-from latentreg.solve.blocks import LocalBlocks, add
+from latentreg.solve.blocks import LocalBlocks
 from latentreg.solve.linalg import Cholesky, as_dense, is_dense, submatrix
 from latentreg.solve.objective import Rows
-from latentreg.solve.scores import score_totals, scored, weighted_gram
-from latentreg.tables.table import Table, block_slices
+from latentreg.solve.scores import score_totals, weighted_gram
+from latentreg.tables.table import block_slices
 from latentreg.variance.covariance import forms_of
 
 QUANTILE_WIDTH = 40  # about the number of arrays that finding quantiles makes
@@ -39,19 +40,6 @@ def is_linearisable(fitted: Fitted, fill: FromFit) -> bool:
     model, solution = fitted.model, fitted.estimate.solution
     is_plain_maximum = model.is_maximum_likelihood and solution is not None and solution.information is not None
     return is_plain_maximum and not fill.has_group_effects and model.row_by_row() is model
-
-
-def _row_scores(fitted: Fitted, table: Table) -> DenseOrSparse:
-    """Weighted scores, (rows, parameters), with zeros in the rows that the likelihood leaves out."""
-    model, layout = fitted.model, fitted.model.layout
-    total = None
-    for used, rows, _ in model.encoder.read(table).pieces:
-        first = {name: np.zeros(rows.count) for name in (*rows.designs, *layout.scalars)}
-        for part, derivatives in scored(layout, fitted.estimate.maximum, model.parts(rows.numbered())):
-            for name, values in derivatives.items():
-                first[name][part.place_numbers] += values
-        total = add(total, score_totals(layout, rows, first, np.arange(len(table))[table.places_of(used)], len(table)))
-    return sparse.csr_array((len(table), layout.size)) if total is None else total
 
 
 @dataclass(frozen=True)
@@ -185,7 +173,9 @@ class Linearised:
     @cached_property
     def _scores(self) -> DenseOrSparse:
         encoder = self._fitted.model.encoder
-        blocks = self.rows.table.blocks(encoder.columns, encoder.row_width).map(partial(_row_scores, self._fitted))
+        blocks = self.rows.table.blocks(encoder.columns, encoder.row_width).map(
+            partial(row_scores, self._fitted.model, self._fitted.estimate.maximum)
+        )
         scores = blocks.collect()
         if all(map(is_dense, scores)):
             return np.concatenate(scores)
@@ -236,10 +226,13 @@ class Linearised:
         owners, sorted_points = owners[sample.order], np.flatnonzero(sample.order >= exact)
         places, shares = sample.order[sorted_points] - exact, sample.shares[sorted_points]
         influences, pulls = (np.zeros((len(self.statistics), len(each))) for each in (group.rows, points))
-        for at, statistic in enumerate(self.statistics):
-            if sample.defines(statistic):
+
+        def fill_in(at: int) -> None:
+            if sample.defines(statistic := self.statistics[at]):
                 influences[at] = np.bincount(owners, sample.shares * sample.influence(statistic), len(group.rows))
                 pulls[at, places] = shares * sample.slope(statistic)[sorted_points]
+
+        LocalBlocks[int](range(len(self.statistics)), len(group.rows)).sum(fill_in)
         gradients, from_means = self._gradients(points, pulls, group.hidden), np.zeros(len(pulls))
         if self.rows.top.has_mean and len(self.tails.tops):
             held, from_means = self._through_known_means(points, pulls)
@@ -248,11 +241,19 @@ class Linearised:
         spread = self._design.spread(Terms(group.rows, influences, copies))
         return self._variances(spread, gradients) + from_means, min(spread.df, covariance.df)
 
+    def _estimates(self, sample: WeightedSample, group: Group, points: Array, values: Array) -> list[float]:
+        """With these values at the points."""
+        if values is not self.tails.values:
+            sample = sample.with_values(self.rows.completed(group, values[points]))
+        return [sample.estimate(statistic) for statistic in self.statistics]
+
     def figures(self, level: float) -> list[Figures]:
         tails, found = self.tails, []
-        alternatives = tails.alternatives()
+        every_tail = [tails.values, *tails.alternatives()]
         for group, points, sample in self.rows.samples(tails.points, tails.values):
-            others = (sample.with_values(self.rows.completed(group, values[points])) for values in alternatives)
-            estimates = np.array([[each.estimate(s) for s in self.statistics] for each in (sample, *others)])
+            under_each = LocalBlocks[Array](every_tail, len(group.rows)).map(
+                partial(self._estimates, sample, group, points)
+            )
+            estimates = np.array(under_each.collect())
             found.append(figures_of(sample, self.statistics, estimates, *self._errors(group, points, sample), level))
         return found
