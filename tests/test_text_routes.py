@@ -47,3 +47,9 @@ def test_a_plain_fit_imports_no_other_commands_code():
     unused = {"latentreg.grouped", "latentreg.io.export", "scipy.optimize", "scipy.stats", "matplotlib", "pyreadstat"}
     assert "latentreg.run" in modules
     assert unused.isdisjoint(modules)
+
+
+def test_a_workbook_without_rows_says_so(tmp_path):
+    lr.example().head(0).to_excel(path := tmp_path / "empty.xlsx", index=False)
+    with pytest.raises(lr.DataError, match="a header, but no rows"):
+        lr.tobit("earnings ~ educ", path, right=1923)

@@ -18,7 +18,7 @@ from latentreg.io.files import PARQUET
 from latentreg.io.output import atomically
 from latentreg.io.sheets import FORMULA, FORMULA_SIGNS, HEAD_ROWS, Sheet, as_text, decimal_marks, is_numeric, is_text
 from latentreg.io.stata_output import write_stata
-from latentreg.solve.blocks import in_parallel
+from latentreg.solve.threads import each
 from latentreg.tables.cells import MISSING_NUMBERS
 
 _TEXT = {".csv": ",", ".txt": ",", ".tsv": "\t"}
@@ -166,7 +166,7 @@ def _write_text(table: pa.Table, file: Any, sheet: Sheet, kind: str, decimal: st
     names = [*(sheet.header or ()), *table.column_names[len(sheet.header or ()) :]]
     encoder, defused = codecs.getincrementalencoder(encoding)(), 0
     for part in _parts(table, names):
-        columns = list(in_parallel(partial(_as_cells, delimiter, decimal), part))
+        columns = each(partial(_as_cells, delimiter, decimal), part, len(part[0]))
         defused += sum(count for _, count in columns)
         try:
             file.write(encoder.encode(_lines([text for text, _ in columns], delimiter)))

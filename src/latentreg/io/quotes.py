@@ -74,7 +74,8 @@ class Splitter:
         while cuts[-1] < end:
             cuts.append(text.find(newline, cuts[-1] + _CHECKED_BYTES, end) + 1 or end)
         codes = np.frombuffer(text, np.uint8)
-        return all(in_parallel(self._are_plain, [codes[first:last] for first, last in pairwise(cuts)]))
+        pieces = [codes[first:last] for first, last in pairwise(cuts)]
+        return all((in_parallel if len(pieces) > 1 else map)(self._are_plain, pieces))
 
     def _are_plain(self, lines: Array) -> bool:
         """A doubled quote inside a cell passes as the end of one pair and the start of the next."""

@@ -133,6 +133,8 @@ def read_workbook(path: Path, wanted: Wanted, whole: bool, sheet: str | None) ->
     end = len(rows) - footer_length(_texts(rows[-HEAD_ROWS:]), width)
     notes = header.notes(_texts(above), _texts(rows[end:]))
     rows = [row for row in rows[:end] if any(not isinstance(cell, str) for cell in row) or not is_blank(row)]
+    if not rows:
+        raise DataError(f"{path.name} has a header, but no rows.")
     places = {name: header.names.index(name) for name in columns_to_read(header.names, header.uses, whole)}
     cells = {name: [row[place] for row in rows] for name, place in places.items()}
     numbers = header.numbers

@@ -233,12 +233,14 @@ class BoostedTobitRegressor(LimitedRegressor):
             FIXED
             | DEFAULTS
             | {
-                "force_row_wise" if is_dense(X) and X.shape[1] <= FEW_FEATURES else "force_col_wise": True,
                 "learning_rate": self.learning_rate,
                 "min_data_in_leaf": self.min_child_samples,
                 "num_threads": max(thread_count() // boosters, 1) if rows > MANY_ROWS else 1,
             }
         )
+        if not {"force_row_wise", "force_col_wise"}.intersection(self.lightgbm_params or ()):
+            # Left to itself, LightGBM would time both ways, and so might grow other trees on another day.
+            parameters["force_row_wise" if is_dense(X) and X.shape[1] <= FEW_FEATURES else "force_col_wise"] = True
         dataset = require("lightgbm", "boost").Dataset(
             _for_lightgbm(X),
             np.zeros(rows),

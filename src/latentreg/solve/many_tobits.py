@@ -17,6 +17,7 @@ from latentreg.solve.newton import CONVERGED
 
 WELL_CONDITIONED = 1e-6  # the least eigenvalue of the exact rows' cross-products, scaled by those of all rows
 MOST_STEPS = 10
+FEW_PRODUCTS = 1_000  # in a group's cross-products: a call to BLAS for each group would then cost more than they do
 
 
 class ManyMaxima(NamedTuple):
@@ -66,6 +67,12 @@ def from_olsen(phi: Array) -> Array:
 
 
 def _grams(columns: Array, starts: Array) -> Array:
+    size, groups = len(columns), len(starts) - 1
+    if size * columns.size < FEW_PRODUCTS * groups:
+        grams = np.empty((groups, size, size))
+        for at in range(size):
+            grams[:, at, at:] = grams[:, at:, at] = sums_by_group(columns[at:] * columns[at], starts).T
+        return grams
     return np.array([np.dot(part := columns[:, a:b], part.T) for a, b in pairwise(starts.tolist())])
 
 
