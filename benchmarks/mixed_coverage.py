@@ -76,6 +76,22 @@ def coverage(study, samples):
     return {"fits": len(found)} | (100 * pd.DataFrame(found).mean()).round(1).to_dict()
 
 
+def robust_spreads(study, samples):
+    """The coverage of the effects' standard deviations, with robust errors."""
+    random, found = np.random.default_rng(3), []
+    for _ in range(samples):
+        data, limit = sample(study, random)
+        try:
+            table = lr.tobit(f"{FIXED} + {study.effects}", data, left=limit, vcov="robust").tidy()
+        except lr.EstimationError:
+            continue
+        spreads = table[table.term.str.startswith("sd(")]
+        truths = [0.6, 1, SLOPE_SD][-len(spreads) :]
+        covers = (spreads.conf_low <= truths) & (truths <= spreads.conf_high)
+        found.append(np.where(spreads.estimate > 0, covers, np.nan))  # an estimate of 0 has no interval
+    return len(found), (100 * np.nanmean(found, axis=0)).round(1)
+
+
 def rejections(study, samples):
     """Of two true hypotheses: that there is no random slope, and no random effect at all."""
     random, found = np.random.default_rng(2), []
@@ -95,6 +111,8 @@ def main():
     warnings.simplefilter("ignore", lr.LatentRegWarning)
     for study in STUDIES:
         print(study.name, coverage(study, samples), flush=True)
+    for study in (*STUDIES[:2], STUDIES[-1]):
+        print(study.name, robust_spreads(study, samples), flush=True)
     for study in STUDIES[1:3]:
         print(study.name, rejections(study, samples), flush=True)
 

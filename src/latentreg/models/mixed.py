@@ -18,6 +18,7 @@ from latentreg.fitting.model import Hypothesis, Model
 from latentreg.fitting.parameterised import Range
 from latentreg.fitting.solution import Integration, Solution
 from latentreg.fitting.specification import Specification
+from latentreg.fitting.uncertainty.small_sample import FEW_CLUSTERS
 from latentreg.fitting.wording import Wording
 from latentreg.formula.random_terms import RandomTerm, name_of
 from latentreg.likelihoods.derivatives import Predictors
@@ -26,13 +27,14 @@ from latentreg.sample.batch import Batch, whole_groups
 from latentreg.sample.encoder import Encoder
 from latentreg.sample.first_pass import FirstPass
 from latentreg.solve.blocks import Blocks, LocalBlocks
+from latentreg.solve.linalg import Cholesky, submatrix
 from latentreg.solve.mixed.objective import MixedObjective
 from latentreg.solve.mixed.panels import Level, Panel, panels
 from latentreg.solve.newton import NoMaximum, Reason, Search
 from latentreg.solve.objective import Rows
 from latentreg.solve.scores import Scored
 from latentreg.tables.table import Source
-from latentreg.variance.covariance import Covariance
+from latentreg.variance.covariance import Covariance, over_all_parameters
 
 SMALLEST_SIGMA = 12.0  # log sigma, below the outcome's log spread: the information then keeps only five digits
 
@@ -242,10 +244,22 @@ class Mixed(Location):
         self, first_pass: FirstPass, solution: Solution, covariance: Covariance, always: bool | None, scaled: float
     ) -> Covariance:
         assert solution.integration is not None
-        if (groups := solution.integration.counts[0]) > few_groups.MANY_GROUPS and not always:
-            return replace(covariance, df=min(covariance.df, groups - 1))
-        objective = self.objective(first_pass.batches, solution.theta, first_pass.size)
-        return few_groups.allowing_for_few_groups(self.random, objective, solution, covariance, always, scaled)
+        groups = solution.integration.counts[0]
+
+        def allowing(modelled: Covariance) -> Covariance:
+            objective = self.objective(first_pass.batches, solution.theta, first_pass.size)
+            return few_groups.allowing_for_few_groups(self.random, objective, solution, modelled, always, scaled)
+
+        if covariance.kind in ("hessian", "opg"):
+            is_many = groups > few_groups.MANY_GROUPS and not always
+            return replace(covariance, df=min(covariance.df, groups - 1)) if is_many else allowing(covariance)
+        of_spreads = self.layout.mask(*self._loadings) & solution.free
+        if not of_spreads.any() or (min(groups, covariance.df + 1) >= FEW_CLUSTERS and not always):
+            return covariance
+        mean_weight = 1.0 if self.encoder.sampling.frequency else first_pass.size / first_pass.rows
+        inverse = Cholesky(submatrix(solution.information, solution.free)).inverse() * (mean_weight * scaled)
+        modelled = Covariance(over_all_parameters(inverse, solution.free), "hessian", "")
+        return few_groups.at_least(covariance, allowing(modelled), of_spreads)
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import sparse
+from scipy import linalg, sparse
 
 from latentreg.arrays import TINY, Array, DenseOrSparse
 from latentreg.fitting.mixed.structure import Block, Structure, loadings_of, order_of, terms_in, triangular
@@ -20,9 +20,12 @@ from latentreg.fitting.uncertainty.small_sample import FEW_CLUSTERS
 from latentreg.likelihoods.location_scale import MEAN
 from latentreg.solve.blocks import add
 from latentreg.solve.linalg import as_dense
-from latentreg.solve.mixed.integrand import NORMAL, Point
-from latentreg.solve.mixed.objective import Integrated, MixedObjective
+from latentreg.solve.mixed.integrand import NORMAL, Integrand, Point
+from latentreg.solve.mixed.nested import OuterFrame
+from latentreg.solve.mixed.objective import MixedObjective
 from latentreg.solve.mixed.panels import Panel
+from latentreg.solve.mixed.posterior import Posterior
+from latentreg.solve.mixed.rules import ROUGH
 from latentreg.solve.scores import stacked
 from latentreg.variance.covariance import Between, Covariance
 
@@ -82,10 +85,17 @@ def _level(rows: DenseOrSparse, variances: Array, absorbed: Array) -> _Level:
     return _Level(tuple(each.T @ each for each in directions), absorbed, [variances])
 
 
+def _roughly(panel: Panel, point: Point) -> Posterior:
+    """With any outer effects at their modes. That will do for weights that only share out degrees of freedom."""
+    if not point.outer_loadings:
+        return Posterior(Integrand(panel, point), ROUGH)
+    return Posterior(Integrand(panel, point, OuterFrame(panel, point).centres), ROUGH)
+
+
 def _group_products(structure: Structure, point: Point, panel: Panel) -> tuple[Any, Any]:
     """Z'WZ and Z'WX of each inner group, with any outer terms first."""
     products, crossed = None, None
-    for side, terms in zip(panel.sides, Integrated(panel, point).derivatives(True)[0], strict=True):
+    for side, terms in zip(panel.sides, _roughly(panel, point).derivatives(True), strict=True):
         columns = terms_in(structure.of(*structure.groupings), side.rows)
         weighted = side.counted(columns * -terms.second[MEAN, MEAN])
         products = add(products, side.total(weighted[:, None] * columns).transpose(2, 0, 1))
@@ -217,4 +227,21 @@ def allowing_for_few_groups(
         matrix=(matrix + sum(part.matrix * (part.inflation - 1) for part in parts)) * stretches,
         shortfalls=covariance.shortfalls | shortfalls,
         corrections=[*covariance.corrections, "variance between groups times G / (G - k)"],
+    )
+
+
+def at_least(robust: Covariance, modelled: Covariance, of_spreads: Array) -> Covariance:
+    """A robust covariance in which no function of the effects' spreads is better known than the model says.
+
+    Their sandwich rests on the groups' fourth moments, which a few groups usually understate. `of_spreads` is a mask.
+    """
+    block, matrix = np.ix_(of_spreads, of_spreads), robust.matrix.copy()
+    shares, directions = linalg.eigh(matrix[block], modelled.matrix[block])
+    lacking = modelled.matrix[block] @ directions * np.sqrt(np.maximum(1 - shares, 0))
+    matrix[block] += lacking @ lacking.T
+    return replace(
+        robust,
+        matrix=matrix,
+        shortfalls=modelled.shortfalls | robust.shortfalls,
+        corrections=[*robust.corrections, "random effects' errors at least the model's"],
     )

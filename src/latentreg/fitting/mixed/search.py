@@ -10,12 +10,15 @@ from latentreg.fitting.mixed.structure import Block, Structure, largest_first, o
 from latentreg.likelihoods.location_scale import SCALE
 from latentreg.solve.mixed.objective import MixedObjective
 from latentreg.solve.mixed.rules import ROUGH
-from latentreg.solve.newton import PILOT_ROWS, PILOT_ROWS_PER_PARAMETER, Maximum, NoMaximum, Reason, Search
+from latentreg.solve.newton import COLLAPSE, PILOT_ROWS, PILOT_ROWS_PER_PARAMETER, Maximum, NoMaximum, Reason, Search
 from latentreg.solve.objective import Evaluation
 
 ROUGH_TOLERANCE = 2e-3  # the step that follows leaves about its square, which is as far as coarse rules can see
 ROUGH_ITERATIONS, ITERATIONS = 15, 50
 TOLERANCE = 2e-11  # the last step leaves less than the quadrature's own error
+# On large data, a last step with so small a decrement, which changes each block's root by so small a share, leaves the
+# estimates good to six digits and their standard errors to three.
+SOON_ENOUGH, SLIGHT_CHANGE = 2.5e-9, 5e-4
 PILOT_GROUPS = 100  # fewer say too little of the variances
 LEAST_PIVOT = 0.03  # of sigma: a search that started from 0 would stay there, since the likelihood is even
 VANISHED = 1e-4  # of sigma: effects this small add 1e-8 to the variance, and are reported as 0
@@ -28,9 +31,13 @@ class _Impatient:
 
     def __init__(self, objective: MixedObjective) -> None:
         self._objective, self._strain = objective, 0.0
+        self.thetas: list[Array] = []
+        self.values: list[float] = []
 
     def __call__(self, theta: Array, hessian: bool) -> Evaluation:
         found = self._objective(theta, hessian)
+        self.thetas.append(theta)
+        self.values.append(found.value)
         if (excess := self._objective.effort.excess) > 1:
             self._strain += np.clip(excess / MOST_EXCESS, 0.2, 2)
         if self._strain > MOST_STRAIN:
@@ -56,7 +63,7 @@ class MixedSearch:
         end = self._roughly(self.search, rough, theta)
         if isinstance(end, NoMaximum) and end.reason is Reason.EDGE:
             raise end
-        end = self._finely(end.theta)
+        end = self._quickly(end.theta) if rows > PILOT_ROWS else self._finely(end.theta)
         if isinstance(end, NoMaximum) and end.reason not in (Reason.EDGE, Reason.QUADRATURE):
             end = self._finely(end.theta)  # another order of the terms may suit this place better
         if isinstance(end, NoMaximum):
@@ -90,6 +97,18 @@ class MixedSearch:
         return replace(self.search, free=free, tolerance=TOLERANCE, iterations=ITERATIONS).attempt(
             _Impatient(self.objective), theta
         )
+
+    def _quickly(self, theta: Array) -> Maximum | NoMaximum:
+        """On large data this saves the last evaluation, if the gains have collapsed as they do at a maximum."""
+        (theta, free), objective = self._arranged(theta), _Impatient(self.objective)
+        end = replace(self.search, free=free, tolerance=SOON_ENOUGH, iterations=ITERATIONS).attempt(objective, theta)
+        if isinstance(end, NoMaximum):
+            return end
+        *earlier, last = objective.values
+        has_collapsed = bool(earlier) and end.value - last < COLLAPSE * (last - max(earlier))
+        step, places = end.theta - objective.thetas[-1], map(self.structure.places, self.structure.blocks)
+        is_slight = all(np.linalg.norm(step[at]) <= SLIGHT_CHANGE * np.linalg.norm(end.theta[at]) for at in places)
+        return end if has_collapsed and is_slight else self._finely(end.theta)
 
     def _tidied(self, found: Maximum) -> tuple[Maximum, Array]:
         """With zeros for the loadings that have vanished, which are then held. The others get a positive pivot."""

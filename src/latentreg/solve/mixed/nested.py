@@ -14,7 +14,7 @@ from latentreg.solve.mixed.posterior import KEPT_CELLS, Posterior
 from latentreg.solve.mixed.rules import ROUGH, Accuracy
 
 MODE_DECREMENT = 0.3  # the step that follows leaves an error of a few hundredths of the width
-FIRST_RUNG = 2  # five points: with three, the information would miss the skewness of even a nearly normal posterior
+FIRST_RUNG = 1  # four points: with three, the information would miss the skewness of even a nearly normal posterior
 FEWER_NODES = 30  # than for an inner group, since each costs a whole inner integration
 ROW_CELLS = 20  # a row's own arrays take as much room as this many of its nodes
 

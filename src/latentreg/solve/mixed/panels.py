@@ -54,14 +54,22 @@ class Runs:
         return np.repeat(np.arange(len(self.counts)), self.counts)
 
     @cached_property
-    def occupied(self) -> Array:
-        return np.flatnonzero(self.counts)
+    def _occupied(self) -> tuple[Array, Array]:
+        """The starts of the groups that have items, and each group's place among those. The others' is the next."""
+        has_items = self.counts > 0
+        starts = self.starts[has_items]
+        return starts, np.where(has_items, np.cumsum(has_items) - 1, len(starts))
 
     def total(self, values: Array) -> Array:
-        totals = np.zeros((*values.shape[:-1], len(self.counts)))
-        if len(self.occupied):
-            totals[..., self.occupied] = np.add.reduceat(values, self.starts[self.occupied], axis=-1)
-        return totals
+        starts, places = self._occupied
+        if len(starts) == len(places) > 0:
+            return np.asarray(np.add.reduceat(values, starts, axis=-1, dtype=float))
+        if values.ndim == 1:
+            return np.bincount(self.owners, values, len(places)).astype(float, copy=False)
+        totals = np.zeros((*values.shape[:-1], len(starts) + 1))
+        if len(starts):
+            np.add.reduceat(values, starts, axis=-1, out=totals[..., :-1])
+        return totals.take(places, axis=-1)
 
     def spread(self, values: Array) -> Array:
         """Each item gets its group's value."""

@@ -47,9 +47,10 @@ class Grid(NamedTuple):
         width, count = columns.shape
         if columns.size * values.shape[1] < FEW_PRODUCTS:
             return self.members.total(columns[:, None] * values.T).swapaxes(1, 2).copy()
-        starts = np.append((count * np.arange(width)[:, None] + self.members.starts).ravel(), width * count)
-        shape = (width * len(self.groups), count)
-        operator = sparse.csr_array((columns.ravel(), np.tile(np.arange(count), width), starts), shape=shape)
+        # With indices of 32 bits, SciPy neither checks their range nor copies them.
+        starts = np.append(count * np.arange(width)[:, None] + self.members.starts, width * count).astype(np.int32)
+        places = np.tile(np.arange(count, dtype=np.int32), width)
+        operator = sparse.csr_array((columns.ravel(), places, starts), shape=(width * len(self.groups), count))
         return np.asarray(operator @ values).reshape(width, len(self.groups), -1)
 
 
