@@ -19,7 +19,7 @@ from latentreg.sample.batch import Batch
 from latentreg.sample.first_pass import FirstPass
 from latentreg.sample.limits import LEFT, RIGHT
 from latentreg.sample.recording import KnownLimits
-from latentreg.solve.blocks import LocalBlocks
+from latentreg.solve.blocks import LocalBlocks, single_threaded_blas
 from latentreg.solve.linalg import as_dense, independent_columns, submatrix, weighted_gram
 from latentreg.solve.objective import Part, Rows
 from latentreg.solve.powell import Powell
@@ -101,7 +101,7 @@ class CensoredQuantile(Model):
             self.quantile,
         )
         first = fit.coefficients if start is None else start - origin * (np.arange(len(free)) == 0)
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"), single_threaded_blas():  # the products are many and small
             beta = (first_minimum if start is None else replicate_minimum)(problem, root.T @ first[free] / unit)
         self._check_identified(problem, beta, x, free, first_fit=start is None)
         theta = np.zeros(len(free))

@@ -44,12 +44,12 @@ _FROM = r"from|between|von|zwischen|de|entre|da|tra|van|tussen"
 _TO = r"-+|~|to|through|thru|and|bis|und|à|a|et|y|e|tot|en|up to|until"
 _WORDS = r"(?:[^\W\d]|[%/ ().,°²])*?"  # a unit, or anything else that is neither a number nor a relation
 
-# In these, # stands for an amount.
-_RANGE = re.compile(
+# In these, # stands for an amount. They are slow to compile, which is left until a label is read.
+_RANGE = (
     rf"(?:{_FROM}|{_AT_LEAST}|(?P<over>{_OVER}))? ?(?P<minus>-)? ?# ?(?P<inner>{_WORDS}) ?(?:{_OR_MORE})?,? ?"
     rf"(?:(?:{_TO}|but)? ?(?:(?P<under>{_UNDER})|{_UP_TO})|{_TO}) ?(?P<second_minus>-)? ?# ?(?P<unit>{_WORDS})"
 )
-_SINGLE = re.compile(
+_SINGLE = (
     rf"(?:(?P<below>{_UP_TO}|{_UNDER})|(?P<above>{_AT_LEAST}|{_OVER}))? ?(?P<minus>-)? ?# ?(?P<inner>{_WORDS}) ?"
     rf"(?:(?:(?P<or_less>{_OR_LESS})|(?P<or_more>{_OR_MORE})) ?(?P<unit>{_WORDS}))?"
 )
@@ -141,18 +141,16 @@ def _wording(text: str) -> Wording | None:
             currencies.append(currency)
     amounts = [Amount(found[1], found[2]) for found in _AMOUNT.finditer(text)]
     shape = " ".join(_AMOUNT.sub("#", text).split())
-    if (
-        len(currencies) > 1
-        or shape.count("#") != len(amounts)
-        or not (found := _RANGE.fullmatch(shape) or _SINGLE.fullmatch(shape))
-    ):
+    as_range = re.fullmatch(_RANGE, shape)
+    found = as_range or re.fullmatch(_SINGLE, shape)
+    if len(currencies) > 1 or shape.count("#") != len(amounts) or not found:
         return None
     units = {_unit(words) for words in (found["inner"], found["unit"])} - {""}
     if len(units) > 1 or any(map(_NEGATION.search, units)):
         return None
     first = replace(amounts[0], is_negative=bool(found["minus"]))
     wording = Wording(first, first, "".join(units), currencies[0] if currencies else None)
-    if found.re is _RANGE:
+    if as_range:
         second = replace(amounts[1], is_negative=bool(found["second_minus"]))
         includes_ends = not (found["over"] or found["under"])
         has_bare_start |= bool(second.multiplier and not first.multiplier)
