@@ -25,9 +25,10 @@ def sample(rows):
     data["year"], data["weight"] = random.integers(10, size=rows), random.uniform(1, 3, rows)
     data["psu"], choice = random.integers(max(rows // 50, 25), size=rows), random.normal(size=rows)
     mean = 1.4 + 0.4 * data.x0 - 0.3 * data.x1 + 0.1 * data.region.cat.codes + 0.2 * data.union
-    data["y"] = np.minimum(mean + 0.5 * choice + 0.87 * random.normal(size=rows), CAP)
+    latent = mean + 0.5 * choice + 0.87 * random.normal(size=rows)
+    data["y"] = np.minimum(latent, CAP)
     data["pay"], data["works"] = np.exp(data.y / 2), data.z + choice > -0.5
-    return data.assign(wage=data.pay.where(data.works), spent=data.pay * data.works)
+    return data.assign(wage=latent.where(data.works), spent=np.exp(latent / 2) * data.works)
 
 
 def capped_pay(data, dist, **options):
@@ -43,7 +44,7 @@ MODELS = {
     "`scale=`": lambda data: lr.tobit(f"y ~ {TERMS}", data, right=CAP, scale="~ x0"),
     "spline, interaction": lambda data: lr.tobit("y ~ bs(x0, df=4) + x1 * region + union", data, right=CAP),
     "hurdle": lambda data: lr.hurdle(f"spent ~ {TERMS}", data, left=0, dist="lognormal"),
-    "Heckman": lambda data: lr.heckman(f"log(wage) ~ {TERMS}", data, selection="works ~ z + x0", method="twostep"),
+    "Heckman": lambda data: lr.heckman(f"wage ~ {TERMS}", data, selection="works ~ z + x0", method="twostep"),
 }
 
 

@@ -73,7 +73,8 @@ def _figure(caption: str, draw: Callable[..., Any]) -> str:
         return ""  # this model, or this formula, has no such plot
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")
-        FigureCanvasAgg(figure).print_png(image, metadata={"Software": None})  # savefig would draw it twice
+        # savefig would draw it twice.
+        FigureCanvasAgg(figure).print_png(image, metadata={"Software": None})  # type: ignore[no-untyped-call]
     source, caption = f"data:image/png;base64,{base64.b64encode(image.getvalue()).decode()}", escape(printable(caption))
     return f'<figure><img alt="{caption}" src="{source}"><figcaption>{caption}</figcaption></figure>'
 
