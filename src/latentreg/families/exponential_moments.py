@@ -11,6 +11,7 @@ from latentreg.families.window import Window
 
 NEGLIGIBLE = 40.0  # a term that is exp(-40) of the largest is below rounding error
 CLEAR_OF_POLE = 0.99  # the logistic's closed forms are differences of terms that are infinite at a tilt of 1
+MOST_CELLS = 16_000  # rows times nodes, in one array: few rows take all their nodes at once
 _NODES, _WEIGHTS = np.polynomial.legendre.leggauss(48)
 
 
@@ -63,12 +64,13 @@ def _log_bounded_integral(law: Law, a: PerRow, b: PerRow, tilt: PerRow) -> PerRo
     peak = np.clip(0.0, a, b)
     unit = 1 / np.maximum(np.abs(law.density_slopes(peak)[0]), np.maximum(tilt, 1))
     largest = np.maximum(*(tilt * z + law.log_density(z) for z in (peak, b)))  # so that no term overflows
+    count = min(-(-len(_NODES) * np.size(largest) // MOST_CELLS) or 1, len(_NODES))
     total: PerRow = 0.0
     for end in (np.maximum(a, peak - NEGLIGIBLE / tilt), b):
-        half = np.arcsinh((end - peak) / unit) / 2
-        for node, weight in zip(_NODES, _WEIGHTS, strict=True):
-            distance = np.sinh(half * (node + 1))
+        half = np.arcsinh((end - peak) / unit) / 2 + np.zeros(np.shape(largest))
+        for nodes, weights in zip(np.array_split(_NODES, count), np.array_split(_WEIGHTS, count), strict=True):
+            distance = np.sinh(np.multiply.outer(nodes + 1, half))
             z = peak + unit * distance
-            height = np.exp(tilt * z + law.log_density(z) - largest)
-            total = total + weight * np.abs(half) * np.sqrt(1 + distance * distance) * height
+            heights = np.sqrt(1 + distance * distance) * np.exp(tilt * z + law.log_density(z) - largest)
+            total = total + np.abs(half) * np.tensordot(weights, heights, 1)
     return largest + np.log(total * unit)

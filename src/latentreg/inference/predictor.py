@@ -88,6 +88,7 @@ class Predictor:
     keeps_blind: bool = False  # rows in a blind spot are encoded too, because their slopes are still determined
     deviations: Array | None = None  # (levels, draws): of the absorbed effects, from those that the model holds
     kind: str = ""  # of the prediction, if there is one
+    tables: dict[Any, Any] | None = None  # for a job that evaluates its predictions many times: see `interpolated`
 
     @classmethod
     def of(
@@ -258,7 +259,8 @@ class Predictor:
             inputs: Named = {**predictors, **encoded.limits}
             if self.model.is_additive(kind) or not self.model.smooth:
                 return of_rows(inputs)
-            return interpolated(of_rows, inputs, self.equations[0])
+            kept = None if self.tables is None else self.tables.setdefault((kind, at, order), {})
+            return interpolated(of_rows, inputs, self.equations[0], kept)
 
         if encoded.deviations is None:
             found = given(predictors)

@@ -134,7 +134,7 @@ class Job:
         source, weights = with_weights(fitted, source, over.weights)
         predictor = Predictor.of(fitted, model.equations_for(kind), limits, is_own, kind)
         is_additive = model.is_additive(kind) and not is_logarithm
-        predictor = replace(predictor, theta=_theta_for_averages(fitted, kind), keeps_blind=is_additive)
+        predictor = replace(predictor, theta=_theta_for_averages(fitted, kind), keeps_blind=is_additive, tables={})
         predictor = absorbed.for_averages(fitted, predictor)
         fixed = over.at if isinstance(over.at, Mapping) else ()
         needed = [name for name in predictor.required if name not in fixed]
