@@ -107,8 +107,8 @@ def interpolated(
             of_cells = {name: np.repeat(others[name], len(grid.nodes)) for name in varying}
             at_nodes = function({**others, **of_cells, along: np.tile(grid.nodes, len(examples))})
             kept[key] = _Table.through(at_nodes, len(examples))
-        results: dict[Any, Array]
-        results, is_read = kept[key].read((x - grid.start) / grid.width, cells)
+        table: _Table = kept[key]
+        results, is_read = table.read((x - grid.start) / grid.width, cells)
     if len(rest := np.flatnonzero(~is_read)):
         direct = function({name: values[rest] if np.ndim(values) else values for name, values in inputs.items()})
         for name, values in results.items():
