@@ -141,3 +141,15 @@ def test_a_variance_on_its_boundary_does_not_make_effects_certain():
         fit = lr.tobit("y ~ t + x + (t || id)", data, left=0)
     assert (fit.random_effects().std_error > 0).all()
     assert 0.2 < fit.predict_interval(given_group=True).std_error.mean() < 0.7  # a mean of five rows has 0.3
+
+
+def test_the_interval_of_a_chance_between_two_limits_reaches_its_peak():
+    random = np.random.default_rng(0)
+    group = np.repeat(np.arange(60), 3)
+    data = pd.DataFrame({"id": group, "y": random.normal(size=60)[group] + random.normal(size=180)})
+    fit = lr.tobit("y ~ 1 + (1 | id)", data, left=-1.5, right=1.5)
+    latent = fit.predict_interval(kind="latent", given_group=True)
+    chance = fit.predict_interval(kind="probability", given_group=True)
+    spans_middle = (latent.conf_low < 0) & (latent.conf_high > 0)
+    assert spans_middle.any()
+    np.testing.assert_allclose(chance.conf_high[spans_middle], 2 * stats.norm.cdf(1.5 / fit.sigma) - 1)

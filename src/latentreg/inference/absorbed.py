@@ -14,6 +14,7 @@ from latentreg.fitting.absorbed.sample import AbsorbedSample
 from latentreg.inference.fitted import Fitted
 from latentreg.inference.predictor import Predictor
 from latentreg.likelihoods.location_scale import MEAN
+from latentreg.sample.absorbed import table_of_levels
 from latentreg.solve.absorbed.elimination import Elimination
 from latentreg.solve.absorbed.levels import places_of
 from latentreg.solve.absorbed.newton import FINE
@@ -24,7 +25,7 @@ from latentreg.tables.table import Table
 
 LEAST_CURVATURE = 0.05  # of the rows' mean: the other levels say at least this much of one that is wholly at a limit
 MOST_GRADIENT_ENTRIES, FEW_GROUPS = 20_000_000, 20  # 160 MB for each variable; so few groups are always allowed
-MANY_LEVELS = 30_000
+MANY_LEVELS = 30_000  # with more, an average takes every fourth draw
 SOLVED_AT_ONCE = 32  # gradients
 
 
@@ -34,15 +35,11 @@ def fixed_effects(fitted: Fitted) -> pd.DataFrame:
         raise DataError('This fit absorbs no effects. Write their factors after a bar, as in "y ~ x | worker + firm".')
     effects, places = absorbed.effects.copy(), places_of(absorbed.counts)
     effects[places[np.argmax(absorbed.counts)]] += model.natural(fitted.estimate.theta)[0]
-    frames = [
-        pd.DataFrame({"factor": factor.name, "level": factor.labels, "estimate": effects[place]})[
-            found.is_fitted[place]
-        ]
-        for factor, place in zip(absorbed.factors, places, strict=True)
-    ]
-    if len({frame["level"].dtype for frame in frames}) > 1:  # or else whole numbers would become floats
-        frames = [frame.astype({"level": object}) for frame in frames]
-    return pd.concat(frames, ignore_index=True)
+    frames = []
+    for factor, place in zip(absorbed.factors, places, strict=True):
+        frame = pd.DataFrame({"factor": factor.name, "level": factor.labels(), "estimate": effects[place]})
+        frames.append(frame[found.is_fitted[place]])
+    return table_of_levels(frames)
 
 
 def completed(fitted: Fitted, with_draws: bool = True) -> AbsorbedEstimate:

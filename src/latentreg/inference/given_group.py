@@ -5,7 +5,7 @@ group without censored rows, and for the mean of the latent outcome.
 """
 
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -55,10 +55,8 @@ class GivenGroup:
 
     def __call__(self, table: Table) -> dict[str, Array]:
         encoded = self.predictor.encode(self._with_known_groups(table))
-        codes, terms = (
-            self.groups.factor.lookup(encoded.table),
-            columns_of(self.blocks, encoded.designs, len(encoded.table)),
-        )
+        codes = self.groups.factor.lookup(encoded.table)
+        terms = columns_of(self.blocks, encoded.designs, len(encoded.table))
         mean = encoded.predictors[MEAN] + np.einsum("tr,rt->r", terms, self.groups.means[codes])
         variance = np.maximum(np.einsum("tr,rts,sr->r", terms, self.groups.covariances[codes], terms), 0)
         function = self.target.function(self.predictor.model, encoded.limits)
@@ -70,10 +68,11 @@ class GivenGroup:
             if self.new_value:
                 columns = self._new_values(encoded, self._given(encoded, mean, error**2), critical)
             else:  # each prediction rises or falls with the group's mean, and so takes its interval from that
-                steps = (-1, 1, -critical, critical)
-                below, above, *ends = (function(self._given(encoded, mean + step * error, 0.0)) for step in steps)
+                low, high = mean - critical * error, mean + critical * error
+                means = (mean - error, mean + error, low, high, np.clip(self._midway(encoded), low, high))
+                below, above, *ends = (function(self._given(encoded, each, 0.0)) for each in means)
                 estimate = function(self._given(encoded, mean, variance))
-                columns = [estimate, np.abs(above - below) / 2, *self._range(encoded, mean, ends)]
+                columns = [estimate, np.abs(above - below) / 2, reduce(np.fmin, ends), reduce(np.fmax, ends)]
         results = {
             name: spread_over(table, encoded.table, each) for name, each in zip(self.outputs, columns, strict=False)
         }
@@ -81,10 +80,13 @@ class GivenGroup:
             "undetermined": spread_over(table, encoded.undetermined or table.take(slice(0, 0)), True, False)
         }
 
-    def _range(self, encoded: Encoded, mean: Array, ends: list[PerRow]) -> list[PerRow]:
-        """The chance of lying between two limits peaks midway, which may be inside the interval."""
-        middle = self.target.function(self.predictor.model, encoded.limits)(self._given(encoded, mean, 0.0))
-        return [np.minimum(*ends), np.maximum(np.maximum(*ends), middle)]
+    def _midway(self, encoded: Encoded) -> PerRow:
+        """Between the limits, where the chance of lying between them peaks. It is the one prediction that turns."""
+        lower, upper = encoded.limits.get(LEFT, -np.inf), encoded.limits.get(RIGHT, np.inf)
+        with np.errstate(all="ignore"):
+            if self.predictor.model.family.logged:
+                lower, upper = np.log(lower), np.log(upper)
+            return np.nan_to_num(np.add(lower, upper) / 2, posinf=np.inf, neginf=-np.inf)
 
     def _with_known_groups(self, table: Table) -> Table:
         factor = self.groups.factor

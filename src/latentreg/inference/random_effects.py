@@ -19,7 +19,7 @@ from latentreg.inference.draws import Uniforms
 from latentreg.inference.fitted import Fitted
 from latentreg.likelihoods.derivatives import Predictors
 from latentreg.likelihoods.location_scale import MEAN
-from latentreg.sample.absorbed import AbsorbedFactor
+from latentreg.sample.absorbed import AbsorbedFactor, table_of_levels
 from latentreg.sample.batch import Batch
 from latentreg.sample.sampling import Sampling
 from latentreg.solve.linalg import independent_columns
@@ -108,10 +108,8 @@ def known_groups(fitted: Fitted) -> KnownGroups:
     groups, ids = groups[groups >= 0], ids.without(groups < 0)  # a group may be predicted perfectly, and left out
     for depth, grouping in enumerate(structure.groupings, start=1):
         factor, codes = AbsorbedFactor(grouping).learn(ids)
-        rows, size = (
-            groups[np.unique(codes, return_index=True)[1]],
-            len(loadings_of(structure.of(*structure.groupings[:depth]))),
-        )
+        rows = groups[np.unique(codes, return_index=True)[1]]
+        size = len(loadings_of(structure.of(*structure.groupings[:depth])))
         levels.append(
             GroupEstimates(factor, means[rows, :size], covariances[rows, :size, :size], moves[rows, :, :size])
         )
@@ -119,33 +117,19 @@ def known_groups(fitted: Fitted) -> KnownGroups:
     return holder.known
 
 
-def _labels(factor: AbsorbedFactor) -> pd.Index:
-    if factor.cells is None:
-        return factor.labels
-    places = np.unravel_index(factor.cells, tuple(map(len, factor.values)))
-    first, *others = (
-        pd.Index(list(map(str, each.levels)))[at] for each, at in zip(factor.categories, places, strict=True)
-    )
-    return pd.Index(first.str.cat(others, ":"))
-
-
 def random_effects(fitted: Fitted) -> pd.DataFrame:
     structure, frames, start = structure_of(fitted), [], 0
     for grouping, level in zip(structure.groupings, known_groups(fitted).levels, strict=True):
-        labels = _labels(level.factor)
+        labels = level.factor.labels(":")
         for block in structure.of(grouping):
             weights = np.zeros((block.size, level.means.shape[1]))
-            weights[:, start : start + block.size], start = (
-                structure.natural(block, np.eye(block.size)),
-                start + block.size,
-            )
+            weights[:, start : start + block.size] = structure.natural(block, np.eye(block.size))
+            start += block.size
             for term, own in zip(structure.terms(block), weights, strict=True):
                 variances = level.covariances @ own @ own + ((level.moves @ own) ** 2).sum(axis=1)
                 columns = {"estimate": level.means @ own, "std_error": np.sqrt(np.maximum(variances, 0))}
                 frames.append(pd.DataFrame({"factor": name_of(grouping), "level": labels, "term": term, **columns}))
-    if len({frame["level"].dtype for frame in frames}) > 1:  # or else whole numbers would become floats
-        frames = [frame.astype({"level": object}) for frame in frames]
-    return pd.concat(frames, ignore_index=True)
+    return table_of_levels(frames)
 
 
 # Imputation

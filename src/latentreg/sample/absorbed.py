@@ -88,8 +88,7 @@ class AbsorbedFactor:
         levels = np.minimum(np.searchsorted(self.cells, cells), self.count - 1)
         return np.where((self.cells[levels] == cells) & (np.min(codes, axis=0) >= 0), levels, -1)
 
-    @property
-    def labels(self) -> pd.Index:
+    def labels(self, joint: str = "^") -> pd.Index:
         """The levels as users know them. Crossed values are joined as their columns are: north^2020."""
         if self.cells is None:
             return self.values[0]
@@ -97,7 +96,7 @@ class AbsorbedFactor:
         first, *others = (
             pd.Index(list(map(str, each.levels)))[at] for each, at in zip(self.categories, places, strict=True)
         )
-        return pd.Index(first.str.cat(others, "^"))
+        return pd.Index(first.str.cat(others, joint))
 
     def refuse_unknown(self, table: Table, unknown: Array) -> None:
         row = int(np.argmax(unknown))
@@ -107,6 +106,13 @@ class AbsorbedFactor:
             f"{self.name} is {value} in {table.row(unknown)}, which the fit never saw, so it has no effect for that "
             "level. Recode that row, or leave it out."
         )
+
+
+def table_of_levels(frames: list[pd.DataFrame]) -> pd.DataFrame:
+    """Several factors' tables as one. Each has a column named level."""
+    if len({frame["level"].dtype for frame in frames}) > 1:  # or else whole numbers would become floats
+        frames = [frame.astype({"level": object}) for frame in frames]
+    return pd.concat(frames, ignore_index=True)
 
 
 @dataclass(frozen=True)

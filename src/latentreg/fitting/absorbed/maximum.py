@@ -160,10 +160,8 @@ class Maximiser:
     def _slope_drift(self, maximum: Maximum, weights: Array) -> Array | None:
         """The direction of the last step, if the slopes are still moving. Its largest movement of a row is 1."""
         slopes, place = maximum.last_step[self.model.layout[MEAN]], self.model.layout[MEAN]
-        sigma, reach = (
-            self._sigma(maximum.theta),
-            np.sqrt(self.first_pass.gram(MEAN).diagonal() / weights[weights != 0].min()),
-        )
+        sigma = self._sigma(maximum.theta)
+        reach = np.sqrt(self.first_pass.gram(MEAN).diagonal() / weights[weights != 0].min())
         if np.abs(slopes) @ reach < STILL_MOVING * sigma:  # no row can have moved so far
             return None
         direction = np.concatenate((slopes, -maximum.profile.pulls[:, place] @ slopes))

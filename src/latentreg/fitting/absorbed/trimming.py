@@ -120,10 +120,8 @@ class Trimming:
         if self._widest_gap < np.inf:
             is_cut |= np.abs(gap) > self._widest_gap
         one, other, gap = one[is_cut], other[is_cut], gap[is_cut]
-        floor, ceiling = (
-            np.maximum(taken(lower, one), taken(lower, other)),
-            np.minimum(taken(upper, one), taken(upper, other)),
-        )
+        floor = np.maximum(taken(lower, one), taken(lower, other))
+        ceiling = np.minimum(taken(upper, one), taken(upper, other))
         cut, other_cut = (np.minimum(np.maximum(errors[at], floor), ceiling) for at in (one, other))
         is_other_cut = self._is_outside(other, one)
         difference = np.clip(cut - other_cut, -self._widest_gap, self._widest_gap)

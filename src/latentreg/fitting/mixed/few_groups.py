@@ -108,11 +108,8 @@ def _levels_of_panel(structure: Structure, point: Point, panel: Panel) -> tuple[
     roots = [structure.root(structure.of(grouping), point.theta) for grouping in structure.groupings]
     products, crossed = _group_products(structure, point, panel)
     first, covariance = products.shape[1] - len(roots[-1]), roots[-1] @ roots[-1].T
-    own, shared, own_crossed = (
-        products[:, first:, first:],
-        products[:, first:, :first],
-        crossed[first * len(products) :],
-    )
+    own, shared = products[:, first:, first:], products[:, first:, :first]
+    own_crossed = crossed[first * len(products) :]
     whitening, variances = _whitening(own, covariance)
     rows = _operator(whitening) @ own_crossed
     if not first:

@@ -117,10 +117,8 @@ class Moments:
             covariances[one, other] = value / whole
         theta, at = pooled.copy(), structure.layout[SCALE].start
         for block in structure.blocks:
-            own, half = (
-                covariances[self._place(block), self._place(block)],
-                np.linalg.cholesky(self.mean_products(block)),
-            )
+            own = covariances[self._place(block), self._place(block)]
+            half = np.linalg.cholesky(self.mean_products(block))
             shares, directions = np.linalg.eigh(half.T @ (own + own.T) @ half / 2)
             root = linalg.solve_triangular(half.T, directions * np.sqrt(np.clip(shares, LEAST_SHARE, 1)))
             theta[structure.places(block)] = np.exp(pooled[at]) * root

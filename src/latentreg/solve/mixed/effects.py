@@ -18,7 +18,8 @@ from latentreg.solve.mixed.panels import Panel
 MEAN_RUNG = 5  # twelve points an axis give the mean of even a lognormal outcome, whose effects have a spread of 2
 NEGLIGIBLE = 1e-14  # a node's chance
 PROPOSAL_SCALE = 0.65  # of a logistic law, a little wider than the posterior, and with heavier tails than any has
-STEPS, OUTER_STEPS = 40, 16  # most proposals are accepted, and an outer posterior is more nearly normal
+STEPS = 40  # most proposals are accepted
+OUTER_STEPS = 4  # to begin with, and for each outer effect: their posterior is nearly normal, and each step is costly
 
 Uniform = Callable[[Array, int], Array]  # from groups' keys and a stream's number, to a number for each group
 
@@ -68,7 +69,7 @@ def draw(panel: Panel, point: Point, uniform: Uniform) -> Nodes:
     given, streams = None, iter(range(2**31))
     if point.outer_loadings:
         frame = OuterFrame(panel, point)
-        given = _chain(frame, OUTER_STEPS, lambda: uniform(panel.outer_keys, next(streams)))
+        given = _chain(frame, OUTER_STEPS * (1 + len(frame.widths)), lambda: uniform(panel.outer_keys, next(streams)))
     integrand = Integrand(panel, point, given)
     effects = np.vstack((integrand.given, _chain(integrand, STEPS, lambda: uniform(panel.keys, next(streams)))))
     return Nodes(panel.keys, np.ones(len(panel.keys), np.intp), effects, np.ones(len(panel.keys)))
