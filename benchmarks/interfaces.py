@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Callable
 from contextlib import redirect_stderr, redirect_stdout
 from functools import cache, partial
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -45,7 +46,7 @@ def survey(rows, seed=0):
     mean = 250 + 5 * age + 30 * educ + 2 * hours + 25 * region - 30 * sector + days / 20
     latent = np.maximum(mean + 80 * taste + 120 * error + 80 * own[person], 50).round(2)
     is_chosen, bracket = 0.3 + (educ - 14) / 8 - distance + taste > 0, np.searchsorted(EDGES, latent) - 1
-    labels = [f"${low:,} to ${high - 1:,}" for low, high in zip(EDGES, EDGES[1:], strict=False)]
+    labels = [f"${low:,} to ${high - 1:,}" for low, high in pairwise(EDGES)]
     table = pd.DataFrame(
         {
             "id": np.char.add("case", np.arange(rows).astype(str)),
