@@ -172,3 +172,10 @@ def test_t_errors_with_small_crossed_levels_reach_the_right_sigma():
     data["y"] = data["mean"] + 0.25 * random.standard_t(3, len(data))
     fit = lr.tobit("y ~ x | worker + firm + year", data, right=data.y.quantile(0.8), dist="t", df=3)
     assert fit.sigma == pytest.approx(0.25, rel=0.05)
+
+
+def test_the_always_capped_are_imputed_where_sigma_is_tiny_beside_the_effects():
+    random = np.random.default_rng(1)
+    data = short_panel(random, 3_000, 5, 0.005 * random.normal(size=15_000))
+    pay = lr.tobit(FORMULA, data, right=data.y.quantile(0.75)).impute(1)
+    assert pay.var() == pytest.approx(data.y.var(), rel=0.05)

@@ -25,20 +25,18 @@ from latentreg.solve.absorbed.objectives import AbsorbedRows
 from latentreg.solve.linalg import COLLINEAR
 
 DRAWS = 16  # an average over them has 6% more of the effects' own variance than one over infinitely many
-APPROACH = 5  # first sweeps, which go toward each level's peak by Newton's steps, and draw nothing
+APPROACH = 8  # first sweeps, which go toward each level's peak by Newton's steps, and draw nothing
 SPACING = 3  # sweeps in a round, of which there is one between draws
-WARM_UP = (7, 4)  # rounds before the effects' shape is fitted, and after that
+WARM_UP = (6, 4)  # rounds before the effects' shape is fitted, and after that
 WELL_KNOWN = 1_000  # rows: a factor with levels so long, such as the year, is drawn only once between draws
 LEVELS_PER_TERM = 10  # with fewer, a factor's effects have one common mean
-LONGEST_STEP = 3.0  # in sigmas, while approaching
+LONGEST_STEP = 3.0  # in standard deviations of the effects, while approaching
 LEAST_OF_SCORES = 0.1  # their `least_variance`
 SHAPE_LEVELS = 30  # fewer cannot show a shape
 UNSEEN = 0.002  # the shape matters once this share of the rows are in levels that never leave a limit
-SHARP = 4.0  # a level's rows say so many times as much of its effect as the prior does
-MOST_LEVELS, MOST_ROWS = (
-    25_000,
-    100_000,
-)  # the shape is fitted to so many levels, with so many rows that are no parabola
+SHARP = 4.0  # a likelihood is a sharp peak if it has so many times the prior's curvature
+MOST_LEVELS = 25_000  # to which a shape is fitted
+MOST_ROWS = 100_000  # in those levels, not counting the exact rows of a normal model
 
 
 class _Terms(NamedTuple):
@@ -224,7 +222,7 @@ class Sampler:
         step = ((here.score + slope) * stretch + pull) / precision
         noise = self._random.standard_normal(len(effects))
         if is_approach:
-            step = np.clip(step, -LONGEST_STEP * self._sigma, LONGEST_STEP * self._sigma)
+            step = np.clip(step, -LONGEST_STEP * np.sqrt(variance), LONGEST_STEP * np.sqrt(variance))
         else:
             step += noise / np.sqrt(precision)
         proposed, stretch = self._shaped(factor, scores + step)
