@@ -92,6 +92,17 @@ def robust_spreads(study, samples):
     return len(found), (100 * np.nanmean(found, axis=0)).round(1)
 
 
+def robust_intercepts(groups, samples):
+    """The same for a random intercept alone, in groups of ten rows."""
+    random, found, group = np.random.default_rng(4), [], np.repeat(np.arange(groups), 10)
+    for _ in range(samples):
+        data = pd.DataFrame({"id": group, "y": random.normal(size=groups)[group] + random.normal(size=len(group))})
+        fit = lr.tobit("y ~ 1 + (1 | id)", data, left=data.y.quantile(0.3), vcov="robust")
+        spread = fit.tidy().set_index("term").loc["sd(Intercept)"]
+        found.append(spread.conf_low <= 1 <= spread.conf_high if spread.estimate > 0 else np.nan)
+    return round(100 * np.nanmean(found), 1)
+
+
 def rejections(study, samples):
     """Of two true hypotheses: that there is no random slope, and no random effect at all."""
     random, found = np.random.default_rng(2), []
@@ -113,6 +124,8 @@ def main():
         print(study.name, coverage(study, samples), flush=True)
     for study in (*STUDIES[:2], STUDIES[-1]):
         print(study.name, robust_spreads(study, samples), flush=True)
+    for groups in (6, 10, 20):
+        print(groups, "groups, intercepts alone", robust_intercepts(groups, samples), flush=True)
     for study in STUDIES[1:3]:
         print(study.name, rejections(study, samples), flush=True)
 
