@@ -113,3 +113,19 @@ def test_cross_products_bring_the_subsample_close_enough_for_two_passes(evaluate
     data = base(400_000).assign(lower=lambda rows: np.floor(4 * rows.latent) / 4)
     lr.intreg("lower + upper ~ x", data.assign(upper=data.lower + 0.25))
     assert sum(evaluated) < 2.5 * len(data)
+
+
+@pytest.mark.filterwarnings("ignore:The errors have tails no heavier")
+@pytest.mark.parametrize("df", [40, None])
+def test_nearly_normal_errors_take_few_passes_to_the_same_df(df, evaluated, monkeypatch):
+    random = np.random.default_rng(3)
+    x = random.normal(size=60_000)
+    errors = random.standard_t(df, len(x)) if df else random.normal(size=len(x)) + random.uniform(-1, 1, len(x))
+    data = {"x": x, "y": np.minimum(x + errors, 2.5)}
+    quick, work = lr.tobit("y ~ x", data, right=2.5, dist="t"), sum(evaluated)
+    evaluated.clear()
+    monkeypatch.setattr("latentreg.fitting.location.LARGE_DF", np.inf)
+    usual = lr.tobit("y ~ x", data, right=2.5, dist="t")
+    np.testing.assert_allclose(quick.tidy()[["estimate", "std_error"]], usual.tidy()[["estimate", "std_error"]], 1e-6)
+    assert np.isfinite(quick.tidy().estimate.iloc[-1]) == bool(df)
+    assert work < sum(evaluated)

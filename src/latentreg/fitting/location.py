@@ -23,6 +23,7 @@ from latentreg.sample.batch import Batch
 from latentreg.sample.first_pass import FirstPass, Summary
 from latentreg.sample.recording import Censoring
 from latentreg.solve.blocks import Blocks, LocalBlocks
+from latentreg.solve.large_df import LARGE_DF, LARGEST_DF, climb_to_large_df
 from latentreg.solve.newton import Maximum, NoMaximum, Reason, Search, pilot_of
 from latentreg.solve.normal_tobit import NormalTobit
 from latentreg.solve.objective import Layout, Objective, Part, RowObjective, Rows
@@ -30,7 +31,6 @@ from latentreg.solve.penalty import Penalised
 from latentreg.solve.pilots import sharpened
 from latentreg.solve.separation import SIDED, find_separation
 
-LARGEST_DF = 1_000  # beyond this, a t law cannot be told from the normal
 CERTAIN = 1e-6  # a log-likelihood per row this near 0 makes every interval a certainty
 MIXTURES = 6  # one random mixture of rows can miss a plateau by chance, but hardly all of these
 ONE_THRESHOLD = 1e-10  # limits whose variation the regressors explain to this share are one threshold
@@ -188,7 +188,8 @@ class Location(Model):
         search.escaped, search.watched = partial(self.escaped, spread), self._watched(first_pass)
         if self.encoder.designs[MEAN].has_intercept and self.has_sigma and not self.ridge:
             search.sharpen = partial(sharpened, MEAN, first_pass.products[MEAN], self.encoder.outcome_origin)
-        end = search.attempt(objective, start, pilot_of(objective, first_pass.rows))
+        pilot = pilot_of(objective, first_pass.rows)
+        end = self._if_nearly_normal(search, objective, pilot, start) or search.attempt(objective, start, pilot)
         if isinstance(end, NoMaximum):
             if not self.df_escaped(end.theta):
                 return end
@@ -198,6 +199,18 @@ class Location(Model):
         all_certain = not first_pass.exact_weight and end.value > -CERTAIN * first_pass.size
         some_exact = SCALE in self.encoder.designs and objective.least_predictor(SCALE, end.theta) < spread - ROUNDING
         return NoMaximum(Reason.PERFECT_FIT, end.theta, end.value) if all_certain or some_exact else end
+
+    def _if_nearly_normal(
+        self, search: Search, objective: RowObjective, pilot: RowObjective | None, start: Array
+    ) -> Maximum | NoMaximum | None:
+        """The end of a quicker climb, where a subsample shows a large df."""
+        if pilot is None or not self._can_become_normal or not search.free[place := self.layout[DF].start]:
+            return None
+        has_large_df = replace(search.rough, escaped=lambda theta: theta[place] > np.log(LARGE_DF))
+        glimpse = has_large_df.attempt(pilot, start)
+        if isinstance(glimpse, Maximum) or glimpse.reason is not Reason.EDGE:
+            return None
+        return climb_to_large_df(search, objective, pilot, glimpse.theta, place)
 
     def search(self, free: Array, size: float) -> Search:
         search = super().search(free, size)

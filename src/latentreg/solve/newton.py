@@ -142,6 +142,11 @@ class Search:
     # Improves a subsample's maximum, in the free parameters, with what else is known of all rows.
     sharpen: Callable[[Any, Maximum, Array], Maximum] | None = None
 
+    @property
+    def rough(self) -> "Search":
+        """The same search, as far as a subsample deserves it."""
+        return replace(self, tolerance=PILOT_TOLERANCE, iterations=PILOT_ITERATIONS)
+
     def maximise(self, objective: Objective, theta: Array, rough_information: DenseOrSparse = None) -> Maximum:
         """Climb from `theta`.
 
@@ -161,7 +166,7 @@ class Search:
         """Start from the maximum of a subsample's objective, which leaves only a few passes over all rows."""
         if pilot is not None:
             try:
-                rough = replace(self, tolerance=PILOT_TOLERANCE, iterations=PILOT_ITERATIONS).maximise(pilot, theta)
+                rough = self.rough.maximise(pilot, theta)
                 if self.sharpen is not None and self.constraint is None:
                     rough = self.sharpen(pilot, rough, self.free)
                 return self._climb(objective, rough.theta, rough.information, pilot)

@@ -11,7 +11,7 @@ from latentreg.arrays import Array
 from latentreg.fitting.maxima.peaks import NEGLIGIBLE, Branch
 from latentreg.likelihoods.joint import Regime
 from latentreg.models.selection.rho_scan import DEEP, GRID, NEAR_EDGE, NEARLY_QUADRATIC, PLAUSIBLE, STRIDE, RhoScan
-from latentreg.solve.newton import PILOT_ITERATIONS, PILOT_TOLERANCE, Maximum, NoMaximum, Search
+from latentreg.solve.newton import Maximum, NoMaximum, Search
 from latentreg.solve.objective import RowObjective
 
 
@@ -38,9 +38,8 @@ class RhoSearch:
         plausible, ruled_out = self._scans[0].peaks_of_profile(start) if has_one_rho else self._pairs_of_peaks(start)
         ends = [self.search.attempt(self.objective, theta, self.pilot) for theta in plausible or [start]]
         distant: list[Maximum] = []
-        rough = replace(self.search, tolerance=PILOT_TOLERANCE, iterations=PILOT_ITERATIONS)
         for theta in ruled_out:
-            found = rough.attempt(self.pilot or self.objective, theta)
+            found = self.search.rough.attempt(self.pilot or self.objective, theta)
             if isinstance(found, Maximum) and all(self._are_apart(found, end) for end in (*ends, *distant)):
                 distant.append(found)
         return Peaks(ends, distant)
