@@ -13,7 +13,9 @@ from absorbed import absorbed
 from distributions import distributions
 from estimators import estimators
 from harness import Row, duration, multiple
+from interfaces import every_interface
 from mixed import mixed
+from results import results
 from selection import selection
 from summaries import inequality
 
@@ -21,8 +23,8 @@ SUITES = {
     suite.__name__: suite
     for suite in (
         *(suites.tobit, suites.family, distributions, suites.inference, suites.replicates, absorbed, inequality),
-        *(suites.groups, suites.command_line, suites.wide, suites.dask, suites.alternatives, suites.interfaces),
-        *(selection, mixed, estimators),
+        *(suites.groups, suites.command_line, suites.wide, suites.dask, suites.alternatives, suites.shapes),
+        *(selection, mixed, estimators, results, every_interface),
     )
 }
 PAGE = Path(__file__).parents[1] / "docs" / "speed.md"

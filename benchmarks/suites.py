@@ -117,7 +117,7 @@ def family():
 
 
 def inference():
-    """Standard errors and effects, 1,000,000 x 20"""
+    """Standard errors, 1,000,000 x 20"""
     data, formula, cap, _ = simulate(MILLION, 20)
     random = np.random.default_rng(1)
     data = data.assign(firm=random.integers(1, 10_000, MILLION), w=random.integers(1, 4, MILLION))
@@ -130,22 +130,6 @@ def inference():
         beside = {"gretl": gretl_tobit(data, cap, in_gretl)} if in_gretl else {}
         beside["survreg"] = survreg(data, cap, formula, f'dist = "gaussian", {in_r}')
         yield compared(name, lambda: lr.tobit(formula, data, right=cap, **options), beside)
-    plain, fit = timed(lambda: with_errors(lr.tobit(formula, data, right=cap)))
-    calls = {
-        "`predict`, latent": fit.predict,
-        "`predict`, observed": lambda: fit.predict(kind="observed"),
-        "`predict_interval`, observed": lambda: fit.predict_interval(kind="observed"),
-        "`margins`": fit.margins,
-        "`impute`": lambda: fit.impute(0),
-        "`residuals`, quantile": lambda: fit.residuals("quantile", seed=0),
-        "`diagnose`": fit.diagnose,
-        "`forecast_scores`": fit.forecast_scores,
-        "`profile_interval`, one term": lambda: fit.profile_interval("x0"),
-    }
-    for name, call in calls.items():
-        yield Row(name, timed(call)[0], {"one fit": plain})
-    with tempfile.TemporaryDirectory() as folder:
-        yield Row("`report`, with six plots", timed(lambda: fit.report(Path(folder, "r.html")))[0], {"one fit": plain})
 
 
 def replicates():
@@ -314,9 +298,9 @@ def alternatives():
             yield Row(f"censored median, {rows:,} rows", seconds, {}, "quantreg had not finished after 60 s")
 
 
-def interfaces():
-    """Tobit through each interface"""
-    shapes = [
+def shapes():
+    """Tobit on other shapes of data"""
+    smaller = [
         (1_000, 3, 0.1),
         (1_000, 50, 0.5),
         (100_000, 3, 0.01),
@@ -325,7 +309,7 @@ def interfaces():
         (100_000, 200, 0.1),
     ]
     for rows, regressors, share in [
-        *shapes,
+        *smaller,
         (10 * MILLION, 3, 0.1),
         (10 * MILLION, 20, 0.01),
         (10 * MILLION, 20, 0.95),

@@ -153,3 +153,12 @@ def test_the_interval_of_a_chance_between_two_limits_reaches_its_peak():
     spans_middle = (latent.conf_low < 0) & (latent.conf_high > 0)
     assert spans_middle.any()
     np.testing.assert_allclose(chance.conf_high[spans_middle], 2 * stats.norm.cdf(1.5 / fit.sigma) - 1)
+
+
+def test_robust_errors_of_spreads_from_a_few_groups_are_at_least_the_models():
+    random = np.random.default_rng(0)
+    group = np.repeat(np.arange(8), 20)  # effects of two values have the lightest tails, and the least sandwich
+    data = pd.DataFrame({"id": group, "y": 2.0 * (group % 2) + random.normal(size=160)})
+    plain, robust = (lr.tobit("y ~ 1 + (1 | id)", data, left=0, vcov=kind).tidy() for kind in ("hessian", "robust"))
+    is_spread = plain.term == "sd(Intercept)"
+    assert robust.std_error[is_spread].item() == pytest.approx(plain.std_error[is_spread].item(), rel=0.02)

@@ -200,3 +200,16 @@ def test_the_chance_of_passing_a_hurdle_has_a_probits_interval_however_uncertain
     margin = stats.t.ppf(0.975, 6) * np.sqrt((rows @ matrix * rows).sum(axis=1))
     found = fit.predict_interval(kind="probability")
     np.testing.assert_allclose(found.conf_high, stats.norm.cdf(index + margin), 1e-4)
+
+
+def test_an_extreme_cluster_does_not_inflate_a_truncated_fits_jackknife():
+    ratios = []
+    for seed in range(25):
+        random, g = np.random.default_rng(seed), np.repeat(np.arange(7), 25)
+        x, error = (0.6 * random.normal(size=7)[g] + 0.8 * random.normal(size=175) for _ in range(2))
+        data = pd.DataFrame({"g": g, "x": x, "y": 0.3 + x + error})
+        fit = lr.truncreg("y ~ x", data, left=0, cluster="g")
+        moves = np.array([lr.truncreg("y ~ x", data[g != k], left=0).params.x - fit.params.x for k in range(7)])
+        ratios.append(fit.std_errors.x / np.sqrt(6 / 7 * moves @ moves))
+    assert np.median(ratios) == approx(1, abs=0.1)
+    assert max(ratios) < 2

@@ -74,17 +74,12 @@ def _extreme_rows(rule: Rule, table: Table) -> list[int]:
         rows = [int((column == extreme.reduce(column)).argmax()) for extreme in (np.fmin, np.fmax)]
     for side in (LEFT, RIGHT):
         if (flag := rule.flag(side)) and rule.limits[side] is not None:
-            with suppress(
-                DataError
-            ):  # the fit has read every row that it uses, so a bad cell is in one that it does not
+            with suppress(DataError):  # the fit has read every row that it uses, so a bad cell is in some other row
                 flagged = np.flatnonzero(flags(table, flag) == 1)
                 part = table.take(flagged)
                 shortfalls = side * (rule.limits.values(part)[side] - rule.outcome(part)[0])
-                rows += (
-                    flagged[np.nan_to_num(shortfalls, nan=0, posinf=0).argmax(keepdims=True)].tolist()
-                    if len(part)
-                    else []
-                )
+                if len(part):
+                    rows.append(int(flagged[np.nan_to_num(shortfalls, nan=0, posinf=0).argmax()]))
     return rows
 
 

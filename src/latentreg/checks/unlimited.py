@@ -15,7 +15,7 @@ from latentreg.tables.table import Table
 
 
 def claims_nothing(rule: Rule) -> bool:
-    """Whether a learned rule has no limit, flag or mark, and no infinite limit to say that it needs none."""
+    """Whether a rule has no limit, flag or mark, and no infinite limit to say that it needs none."""
     return isinstance(rule, Censoring) and not (rule.limits or rule.limits.exact or any(rule.flags) or rule.marked)
 
 

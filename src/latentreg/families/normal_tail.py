@@ -40,7 +40,7 @@ def normal_hazard(z: PerRow) -> PerRow:
 def log_upper_tail(z: Array) -> Array:
     places, step, beyond = _located(z)
     highest, *others = _series()[-2::-1]  # the value needs one term fewer than its slope
-    value = highest.take(places, mode="clip")
+    value: Array = highest.take(places, mode="clip")
     for coefficients in others:  # Horner's rule
         value *= step
         value += coefficients.take(places, mode="clip")

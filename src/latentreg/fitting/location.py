@@ -1,4 +1,4 @@
-"""What censored, interval and truncated regression share: one likelihood, its search, and why that can fail."""
+"""What censored, interval and truncated regression share: one likelihood, and the search for its maximum."""
 
 import math
 from dataclasses import dataclass, replace
@@ -11,48 +11,36 @@ from latentreg.arrays import TINY, Array
 from latentreg.errors import EstimationError
 from latentreg.families.family import Family
 from latentreg.fitting.censored_start import censoring_correction
+from latentreg.fitting.failures import CERTAIN, explained, log_spread
 from latentreg.fitting.maxima.peaks import Branch
 from latentreg.fitting.maxima.rivals import Rivals
 from latentreg.fitting.model import Model
+from latentreg.fitting.normal_route import maximise_normal_tobit, one_sided_parts
 from latentreg.fitting.solution import Separated, Solution
 from latentreg.likelihoods.gamma import likelihood_of
 from latentreg.likelihoods.location_scale import DF, MEAN, SCALE
-from latentreg.likelihoods.outcome import Outcome, taken
-from latentreg.likelihoods.selection import INDEX, probit
+from latentreg.likelihoods.selection import INDEX
 from latentreg.sample.batch import Batch
 from latentreg.sample.first_pass import FirstPass, Summary
 from latentreg.sample.recording import Censoring
 from latentreg.solve.blocks import Blocks, LocalBlocks
 from latentreg.solve.large_df import LARGE_DF, LARGEST_DF, climb_to_large_df
 from latentreg.solve.newton import Maximum, NoMaximum, Reason, Search, pilot_of
-from latentreg.solve.normal_tobit import NormalTobit
-from latentreg.solve.objective import Layout, Objective, Part, RowObjective, Rows
+from latentreg.solve.objective import Objective, Part, RowObjective, Rows
 from latentreg.solve.penalty import Penalised
 from latentreg.solve.pilots import sharpened
 from latentreg.solve.separation import SIDED, find_separation
 
-CERTAIN = 1e-6  # a log-likelihood per row this near 0 makes every interval a certainty
 MIXTURES = 6  # one random mixture of rows can miss a plateau by chance, but hardly all of these
 ONE_THRESHOLD = 1e-10  # limits whose variation the regressors explain to this share are one threshold
 
 # Sizes of log sigma, below the outcome's log spread
 ROUNDING = 25.0  # sigma is 1e-11 of the spread, and residuals are rounding error
-VANISHED = 12.0  # a search that failed below this was on its way to 0
 RESOLUTION = 1e-14  # nor can sigma be less than this share of the outcome's own size
 
 # Sizes of log sigma, above the outcome's log spread
 WIDEST = 14.0
 WIDEST_IF_TRUNCATED = 4.0  # a sigma 50 times the spread of the data leaves them a sliver of a remote tail
-
-# A failed search is blamed on the parameter that moved
-SHRUNK, GROWN = -1.0, 3.0  # changes in log sigma
-DRIFTED = 3.0  # in units of the outcome's spread: a mean that moved so far was on its way to infinity
-NOTABLE_SHARE = 0.1  # a scale term's movement, against that of the scale's intercept
-
-# The fast route works from differences of cross-products, and gives way where they keep too few digits
-LEAST_EXACT_SHARE = 1e-6  # of a column's variation, in the exact rows
-LEAST_RESIDUAL_SHARE = 1e-7  # the residual sum of squares, against the terms of which it is the difference
-FAST_ITERATIONS = 40  # the likelihood is concave there, so a search that needs more has no maximum to find
 
 STUCK = (Reason.ZERO_AT_START, Reason.NO_CURVATURE, Reason.NO_STEP, Reason.UNSETTLED)  # a better start may help
 WIDENINGS = range(1, 8)  # in log sigma: the last brings in an outlier 10,000 standard deviations out
@@ -83,17 +71,6 @@ class Location(Model):
         kinds = ((False, ~bracketed), (True, bracketed))
         return [Part(likelihood_of(self.family, kind), rows.where(mask)) for kind, mask in kinds if mask.any()]
 
-    def _one_sided(self, rows: Rows) -> list[Part]:
-        """The rows with an open end, as a probit on [X, limit]: see `NormalTobit`."""
-        if not isinstance(side := rows.recorded.side, np.ndarray):
-            return []
-        (chosen,) = (side != 0).nonzero()
-        if not len(chosen):
-            return []
-        design = rows.designs[MEAN].with_column(rows.recorded.point, self.encoder.outcome_origin).take(chosen)
-        recorded = Outcome(design.dense[-1], passed=side[chosen].astype(float))
-        return [Part(probit, Rows(len(chosen), {INDEX: design}, recorded, taken(rows.weights, chosen)))]
-
     @property
     def _penalties(self) -> Array:
         slopes = self.layout.mask(MEAN)
@@ -111,10 +88,10 @@ class Location(Model):
         if not keep:  # only the censored rows are kept, and the first block shows about how many there are
             share = batches.first(_censored_share) or 0.0
             keep = batches.worth_keeping((share + 0.01) * 8 * (self.encoder.row_width + 1))
-        return FirstPass(batches, self.summarise, self._one_sided, keep)
+        return FirstPass(batches, self.summarise, partial(one_sided_parts, self.encoder.outcome_origin), keep)
 
     def summarise(self, rows: Rows) -> tuple[Summary, list[Part]]:
-        sums, one_sided = self.cross_products(rows), self._one_sided(rows)
+        sums, one_sided = self.cross_products(rows), one_sided_parts(self.encoder.outcome_origin, rows)
         for _, sided in one_sided:
             sums.censored_products = sided.designs[INDEX].cross(sided.designs[INDEX], sided.weights)
         return sums, one_sided if self.has_fast_route else self.parts(rows)
@@ -126,7 +103,7 @@ class Location(Model):
         if not self.has_fast_route:
             return self.climb(RowObjective(self.layout, first_pass.parts), first_pass, free, start)
         theta = self._first_guess(first_pass, free) if start is None else start
-        found = self._solve_fast(first_pass, free, theta)
+        found = maximise_normal_tobit(first_pass, free, theta, self.encoder.outcome_origin)
         if found is not None:
             return Solution(found.theta, found.value, found.information, free)
         objective: Any = self.objective(first_pass.batches, theta, first_pass.size)
@@ -164,9 +141,9 @@ class Location(Model):
         notes: list[str] = []
         if start is None and self._allows_several_maxima:
             ascend = partial(self._ascend, objective, first_pass, free)
-            best, notes = Rivals(
-                objective, first_pass, free, ascend, self._truncated, self.log_spread(first_pass)
-            ).highest(best)
+            best, notes = Rivals(objective, first_pass, free, ascend, self._truncated, log_spread(first_pass)).highest(
+                best
+            )
         if isinstance(best, NoMaximum):
             raise self.explain(best, theta, first_pass)
         if (free & np.isinf(best.theta)).any():
@@ -183,7 +160,7 @@ class Location(Model):
 
     def _ascend(self, objective: RowObjective, first_pass: FirstPass, free: Array, start: Array) -> Maximum | NoMaximum:
         """One climb. If df runs to infinity, it ends at the normal fit."""
-        spread = self.log_spread(first_pass)
+        spread = log_spread(first_pass)
         search = self.search(free, first_pass.size)
         search.escaped, search.watched = partial(self.escaped, spread), self._watched(first_pass)
         if self.encoder.designs[MEAN].has_intercept and self.has_sigma and not self.ridge:
@@ -231,7 +208,7 @@ class Location(Model):
         watched = np.zeros((self.layout.size, MIXTURES))
         watched[self.layout[SCALE]] = _mixed_rows(first_pass, SCALE) if SCALE in self.encoder.designs else 1.0
         if self._truncated and not self.family.is_normal:
-            watched[self.layout[MEAN]] = _mixed_rows(first_pass, MEAN) / np.exp(self.log_spread(first_pass))
+            watched[self.layout[MEAN]] = _mixed_rows(first_pass, MEAN) / np.exp(log_spread(first_pass))
         return watched
 
     @property
@@ -248,54 +225,15 @@ class Location(Model):
         shape = self.family.kind.shape
         return self.family.estimates_shape and shape is not None and shape.normal_at_infinity
 
-    def log_spread(self, first_pass: FirstPass) -> float:
-        """The logarithm of the recorded outcome's spread."""
-        return float(np.log(first_pass.products[MEAN][-1, -1] / first_pass.size or 1.0) / 2)
-
     def df_escaped(self, theta: Array) -> bool:
         return self._can_become_normal and bool(np.log(LARGEST_DF) < theta[self.layout[DF].start] < np.inf)
 
-    def escaped(self, log_spread: float, theta: Array) -> bool:
-        least = max(log_spread - ROUNDING, math.log(RESOLUTION * abs(self.encoder.outcome_origin) + TINY))
-        return self.df_escaped(theta) or not least < theta[self.layout[SCALE].start] < log_spread + self._widest
+    def escaped(self, spread: float, theta: Array) -> bool:
+        least = max(spread - ROUNDING, math.log(RESOLUTION * abs(self.encoder.outcome_origin) + TINY))
+        return self.df_escaped(theta) or not least < theta[self.layout[SCALE].start] < spread + self._widest
 
     def explain(self, failure: NoMaximum, start: Array, first_pass: FirstPass) -> EstimationError:
-        drift = (failure.theta - start)[self.layout[MEAN].start] / np.exp(self.log_spread(first_pass))
-        if self._truncated and abs(drift) > DRIFTED:
-            mean = "log of the outcome's level" if self.family.logged else "mean"
-            other = "loglogistic" if self.family.name == "lognormal" else "lognormal"
-            return EstimationError(
-                f"No maximum exists: the {mean} runs to {'minus infinity' if drift < 0 else 'infinity'}, because the "
-                f'data are more skewed than any truncated form of this distribution. Try dist="{other}".'
-            )
-        scale = self.layout[SCALE]
-        change = (failure.theta - start)[scale]
-        if SCALE in self.encoder.designs:
-            sizes = np.abs(change) * np.sqrt(first_pass.gram(SCALE).diagonal() / first_pass.size)
-            if sizes[1:].max(initial=0) > NOTABLE_SHARE * sizes[0]:
-                term = self.encoder.designs[SCALE].names[1 + int(np.argmax(sizes[1:]))]
-                return EstimationError(
-                    f"No maximum exists: sigma runs to 0 or to infinity for some rows, along the scale term {term!r}. "
-                    "Those rows are fitted exactly, or all censored. Drop the term, or merge its levels."
-                )
-        vanished = failure.theta[scale.start] < self.log_spread(first_pass) - VANISHED
-        if vanished or change[0] < SHRUNK or abs(failure.value) < CERTAIN * first_pass.size:
-            if self._has_heavy_tails and first_pass.exact_weight:
-                return EstimationError(
-                    "No maximum exists: sigma runs to 0, because one line passes through some exact values, and "
-                    f"{self.family.name} errors take the other rows for outliers. Give a larger df=, or try another "
-                    "dist=."
-                )
-            return EstimationError(
-                "No maximum exists: sigma runs to 0, because one line passes through every exact value and "
-                "interval. Check that no regressor is a copy of the outcome."
-            )
-        if change[0] > GROWN:
-            return EstimationError(
-                "No maximum exists: sigma runs to infinity, because the rows say too little about where the outcome "
-                "lies. The data need exact values, closed intervals, or limits that bear on the outcome."
-            )
-        return EstimationError(f"No maximum was reached: {failure}. Try fewer regressors, or another dist=.")
+        return explained(self, failure, start, first_pass, self._truncated)
 
     def check_estimable(self, first_pass: FirstPass, free: Array, first_fit: bool) -> None:
         counts, free_columns = first_pass.counts, free[self.layout[MEAN]]
@@ -322,32 +260,6 @@ class Location(Model):
         separation = find_separation(pinning_gram, first_pass.gram(MEAN), free_columns, first_pass.batches, _sided)
         if separation is not None:
             raise Separated(MEAN, separation)
-
-    def _solve_fast(self, first_pass: FirstPass, free: Array, start: Array) -> Maximum | None:
-        """None where cross-products have lost too many digits, or the search fails: the general route then decides."""
-        whole = first_pass.products[MEAN]
-        exact = whole - first_pass.sums.censored_products if first_pass.sums.censored_products is not None else whole
-        variation, of_exact = whole.diagonal(), exact.diagonal()
-        if (free & (of_exact < LEAST_EXACT_SHARE * variation)).any():
-            return None
-        objective = NormalTobit(
-            exact, first_pass.exact_weight, RowObjective(Layout({INDEX: len(free)}), first_pass.parts)
-        )
-        shifted = start.copy()
-        shifted[0] -= self.encoder.outcome_origin
-        censored_rows = first_pass.rows * (1 - first_pass.counts.exact / first_pass.counts.total)
-        try:
-            found = objective.maximise(
-                shifted, Search(free, first_pass.size, iterations=FAST_ITERATIONS), censored_rows
-            )
-        except NoMaximum:
-            return None
-        # The residual sum of squares is a difference of terms as large as this.
-        gross = variation[-1] + variation[:-1] @ found.theta[:-1] ** 2
-        if not np.exp(2 * found.theta[-1]) * first_pass.size > LEAST_RESIDUAL_SHARE * gross:
-            return None
-        found.theta[0] += self.encoder.outcome_origin
-        return found
 
 
 def _mixed_rows(first_pass: FirstPass, equation: str) -> Array:

@@ -154,9 +154,7 @@ class Model(Predictive, ABC):
                 weights = (design.certainty == 0) * (1.0 if weights is None else weights)
             summary.products[name] = augmented.cross(augmented, weights)
         if MEAN in rows.designs and not encoder.designs[MEAN].has_intercept:
-            summary.column_totals = rows.designs[MEAN].total(
-                np.ones(rows.count) if rows.weights is None else rows.weights
-            )
+            summary.column_totals = rows.designs[MEAN].total(rows.row_weights)
         return summary
 
     def independent(self, first_pass: FirstPass, among: Array | None = None) -> Array:

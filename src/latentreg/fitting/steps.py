@@ -1,7 +1,8 @@
 """The steps that every fit takes: read, count, check, solve, and measure the uncertainty."""
 
+import math
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from latentreg.arrays import Array
 from latentreg.checks.limits import check_limits, implied_limits
+from latentreg.checks.unlimited import claims_nothing
 from latentreg.errors import DataError, EstimationError
 from latentreg.fitting.conditioning import better_conditioned
 from latentreg.fitting.estimate import Estimate
@@ -24,13 +26,13 @@ from latentreg.sample.encoder import PERFECTLY_PREDICTED
 from latentreg.sample.first_pass import FirstPass
 from latentreg.sample.learning import no_rows
 from latentreg.sample.limits import ClosenessLearned
-from latentreg.sample.recording import Censoring
 from latentreg.solve.blocks import Blocks, single_threaded_blas
 from latentreg.solve.linalg import as_dense
 from latentreg.solve.objective import Layout, Part
 from latentreg.tables.table import ONE_BLOCK_ROWS, Source, Table
 
 WIDE = 1_000  # with this many parameters, their own algebra is worth BLAS's threads
+LEAST_THREADED_PRODUCT = 100_000  # multiplications: BLAS keeps to one thread for fewer
 
 
 def estimate(model: Model, source: Source, choice: VarianceChoice) -> tuple[Model, Estimate]:
@@ -48,25 +50,27 @@ def _learn_and_estimate(model: Model, source: Source, choice: VarianceChoice) ->
     check_source(model, source)
     model = model.arranged_for(source)
     source = arranged(model, source)
-    # After any threaded BLAS call, BLAS's idle threads spin for a while, and would take a core from ours.
-    quiet_blas = nullcontext if isinstance(source, Table) and len(source) <= ONE_BLOCK_ROWS else single_threaded_blas
+    rows = len(source) if isinstance(source, Table) else math.inf
     with np.errstate(all="ignore"):
-        with quiet_blas():
+        with _quiet_blas(rows > ONE_BLOCK_ROWS):
             encoder, batches = model.encoder.learn(source)
             model = replace(model, encoder=encoder)
             if (conditioned := model.conditioned(batches)) is not model:
                 model, batches = conditioned, conditioned.encoder.batches(source)
-            if model.layout.size < WIDE:
-                return _estimate(model, source, batches, choice)
-        return _estimate(model, source, batches, choice)
+        size = model.layout.size
+        with _quiet_blas(size < WIDE and rows * size**2 > LEAST_THREADED_PRODUCT):
+            return _estimate(model, source, batches, choice)
+
+
+def _quiet_blas(is_needed: bool) -> AbstractContextManager[None]:
+    """After a threaded call, BLAS's idle threads spin for a while. They take a core from ours, or from SciPy's BLAS."""
+    return single_threaded_blas() if is_needed else nullcontext()
 
 
 def check_source(model: Model, source: Source) -> None:
     rule = model.encoder.rule
     source.require(model.encoder.columns)
-    if isinstance(rule, Censoring) and not (
-        rule.limits or rule.limits.exact or any(rule.flags) or rule.reading(source).marked
-    ):
+    if claims_nothing(rule) and claims_nothing(rule.reading(source)):
         raise DataError(
             "Say where the outcome is censored: give left= or right= (a number, a column or an array), or a flag "
             "column as left_censored= or right_censored=. There is no default limit. If nothing is censored, say so "
@@ -232,6 +236,6 @@ def _squared_sigmas(layout: Layout, theta: Array, parts: list[Part]) -> Array:
     total = np.zeros(2)
     for _, rows in parts:
         if SCALE in rows.designs:
-            weights = np.ones(rows.count) if rows.weights is None else rows.weights
+            weights = rows.row_weights
             total += [weights @ np.exp(2 * rows.designs[SCALE].predictor(theta[layout[SCALE]])), weights.sum()]
     return total

@@ -167,7 +167,7 @@ def _fingerprint_of_block(rule: Any, batch: Batch) -> tuple[Array, Array]:
         features = np.abs(
             np.broadcast_arrays(1.0, exact, exact**2, point, recorded.side * (2 + recorded.side), *limits)
         )
-        moments += features @ (np.ones(rows.count) if rows.weights is None else rows.weights)
+        moments += features @ rows.row_weights
     return labels, moments
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from latentreg.arrays import Array, PerRow
 from latentreg.errors import DataError, EstimationError, listing
+from latentreg.fitting.failures import log_spread
 from latentreg.fitting.location import CensoredLocation, Location
 from latentreg.fitting.mixed import few_groups, preparation
 from latentreg.fitting.mixed.moments import Moments
@@ -183,7 +184,7 @@ class Mixed(Location):
         objective = self.objective(first_pass.batches, at_zero, first_pass.size)
         moments = Moments.of(self.random, objective, at_zero)
         moments.check_identified()
-        escaped = partial(self.escaped, self.log_spread(first_pass))
+        escaped = partial(self.escaped, log_spread(first_pass))
         search = MixedSearch(
             self.random, moments, objective, replace(self.search(free, first_pass.size), escaped=escaped)
         )

@@ -6,6 +6,7 @@ import numpy as np
 
 from latentreg.arrays import Array
 from latentreg.families.limited import Truncated
+from latentreg.fitting.failures import log_spread
 from latentreg.fitting.location import Location
 from latentreg.fitting.model import Model
 from latentreg.fitting.predictive import RowLimits
@@ -50,7 +51,7 @@ class TruncatedRegression(Location):
             "units?"
             for limit in (rule.limits.left, rule.limits.right)
             if isinstance(limit, float)
-            and abs(limit - self.encoder.outcome_origin) > IDLE * np.exp(self.log_spread(first_pass))
+            and abs(limit - self.encoder.outcome_origin) > IDLE * np.exp(log_spread(first_pass))
         ]
         return solution
 

@@ -10,10 +10,11 @@ from scipy import sparse
 from latentreg.arrays import Array, DenseOrSparse
 from latentreg.errors import EstimationError, listing
 from latentreg.families.family import Family
-from latentreg.fitting.location import LARGEST_DF, WIDEST, WIDEST_IF_TRUNCATED
+from latentreg.fitting.location import WIDEST, WIDEST_IF_TRUNCATED
 from latentreg.sklearn.target import Recorded
 from latentreg.solve.elastic_net import ElasticNet, Unbounded
 from latentreg.solve.face import WIDEST_FACTORISED
+from latentreg.solve.large_df import LARGEST_DF
 from latentreg.solve.linalg import independent_columns, is_dense, weighted_gram
 from latentreg.solve.newton import NoMaximum, Reason
 from latentreg.solve.threads import by_chunks

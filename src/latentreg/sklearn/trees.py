@@ -14,11 +14,11 @@ from scipy import optimize
 
 from latentreg.arrays import Array, DenseOrSparse, PerRow
 from latentreg.errors import EstimationError, require
-from latentreg.fitting.location import LARGEST_DF
 from latentreg.likelihoods.derivatives import Predictors
 from latentreg.likelihoods.location_scale import DF, MEAN, SCALE
 from latentreg.likelihoods.outcome import taken
 from latentreg.solve.blocks import in_parallel
+from latentreg.solve.large_df import LARGEST_DF
 from latentreg.solve.row_likelihood import RowLikelihood
 
 ROUNDS_BETWEEN_CHECKS = 10

@@ -49,7 +49,7 @@ class StackedObjective:
         layout, (count, size) = self.layout, theta.shape
         value, gradient, information = np.zeros(count), np.zeros((count, size)), np.zeros((count, size, size))
         for (likelihood, rows), designs in zip(self.parts, self._designs, strict=True):
-            weights = self.per_weight * (np.ones(rows.count) if rows.weights is None else rows.weights)
+            weights = self.per_weight * rows.row_weights
             predictors = {name: theta[:, layout[name]] @ design.T for name, design in designs.items()}
             predictors |= {name: design.with_shifts(predictors[name]) for name, design in rows.designs.items()}
             terms = likelihood(predictors, rows.recorded, True)

@@ -33,6 +33,11 @@ class Rows:
     places: Array | None = None  # where each row stood before the rows were split up
 
     @property
+    def row_weights(self) -> Array:
+        """`weights`, which are 1 where none were given."""
+        return np.ones(self.count) if self.weights is None else self.weights
+
+    @property
     def group_numbers(self) -> Array:
         assert self.groups is not None
         return self.groups

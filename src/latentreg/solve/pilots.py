@@ -35,7 +35,7 @@ def sharpened(
         columns = rows.designs[equation].with_column(rows.recorded.point, origin)
         missed -= pilot.factor * columns.cross(columns, rows.weights)
         by_row = (terms.first[equation], terms.first.get(SCALE, 0.0), terms.second[equation, equation])
-        weights = per_row(1.0, rows.weights, rows.count)
+        weights = rows.row_weights
         found.append([*map(columns.dot, combinations), weights, *(per_row(term, None, rows.count) for term in by_row)])
     ones, residuals, predictors, weights, of_mean, of_scale, curvatures = np.concatenate(found, axis=1)
     gradient, information = np.zeros(layout.size), rough.information.copy()

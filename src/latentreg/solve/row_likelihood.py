@@ -17,7 +17,7 @@ class RowLikelihood:
 
     def __init__(self, rows: Rows, split: Callable[[Rows], list[Part]]) -> None:
         self.rows, self._split = rows, split
-        self.weights: Array = np.ones(rows.count) if rows.weights is None else rows.weights
+        self.weights: Array = rows.row_weights
         self._parts: list[tuple[Part, Array | slice]] = []
         for start in range(0, rows.count, CHUNK_ROWS):
             places = np.arange(start, min(start + CHUNK_ROWS, rows.count))

@@ -8,6 +8,7 @@ import numpy as np
 from latentreg.arrays import Array
 from latentreg.errors import EstimationError
 from latentreg.fitting.absorbed.sample import AbsorbedSample
+from latentreg.fitting.failures import log_spread
 from latentreg.fitting.location import Location
 from latentreg.likelihoods.location_scale import DF, MEAN, SCALE
 from latentreg.likelihoods.outcome import Outcome
@@ -197,7 +198,7 @@ class Maximiser:
             raise model.explain(failure, theta, self.first_pass) from None
 
     def climb(self, free: Array, size: float) -> Climb:
-        escaped = partial(self.model.escaped, self.model.log_spread(self.first_pass))
+        escaped = partial(self.model.escaped, log_spread(self.first_pass))
         logarithmic = self.model.layout.mask(*self.model.scalars)
         return Climb(free, size, self._sigma, escaped, logarithmic, self.experience)
 

@@ -64,7 +64,7 @@ def estimate_uncertainty(
         found = job.from_refits()
     else:
         found = job.from_scores() if choice.kind == "robust" else job.from_model()
-    if model.random is None or choice.kind not in ("hessian", "opg") or not rows.uses_t:
+    if model.random is None or choice.kind == "replicate" or not rows.uses_t:
         return found
     widened = model.allow_for_few_groups(first_pass, solution, found.covariance, choice.small_sample, rows.inflation)
     return replace(found, covariance=widened)

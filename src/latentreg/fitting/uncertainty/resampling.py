@@ -68,7 +68,7 @@ def _reweighted(weights: Reweighting, frequency: bool, batch: Batch) -> Batch:
     return Batch(pieces, batch.left_out)
 
 
-def _refit(model: Model, batches: Blocks[Batch], estimated: Array, solution: Solution, weights: Reweighting) -> Array:
+def refit(model: Model, batches: Blocks[Batch], estimated: Array, solution: Solution, weights: Reweighting) -> Array:
     replicate = model.first_pass(batches.map(partial(_reweighted, weights, model.encoder.sampling.frequency)))
     if not replicate.size > 0 or (estimated & ~model.independent(replicate)).any():
         raise EstimationError("A term has no rows, or is collinear with others.")
@@ -98,7 +98,7 @@ def from_refits(
     batches, is_kept = first_pass.batches, first_pass.batches.worth_keeping(8 * model.encoder.row_width)
     if is_kept:
         batches = batches.cached()  # every replicate reuses the design
-    refitting = Refitting(partial(_refit, model, batches, model.independent(first_pass), solution))
+    refitting = Refitting(partial(refit, model, batches, model.independent(first_pass), solution))
     is_plain = model.has_fast_route and model.layout.size <= MOST_COLUMNS and not model.ridge
     if is_plain and is_kept and isinstance(batches, LocalBlocks):
         censored_rows = round(first_pass.rows * (1 - first_pass.counts.exact / first_pass.counts.total))

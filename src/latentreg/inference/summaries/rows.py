@@ -92,7 +92,7 @@ class DescribedRows:
         if MISSING in batch.left_out:
             _note_incomplete(encoder.sampling, rule, whole, table)
         hidden = np.flatnonzero((rows.recorded.side != 0) | rows.recorded.is_bracketed)
-        weights = np.ones(rows.count) if rows.weights is None else rows.weights
+        weights = rows.row_weights
         recorded, ends = rows.recorded.point, rows.recorded.take(hidden).ends
         sides = np.broadcast_to(rows.recorded.side, rows.count)[hidden]
         if (infinite := np.isinf(recorded)).any():

@@ -10,6 +10,7 @@ import numpy as np
 
 from latentreg.arrays import Array, PerRow
 from latentreg.errors import DataError, EstimationError, suggestion
+from latentreg.fitting.failures import log_spread
 from latentreg.fitting.location import Location
 from latentreg.fitting.model import Hypothesis, Model, Solved
 from latentreg.fitting.parameterised import Range
@@ -160,7 +161,7 @@ class InstrumentedTobit(Location):
         objective = RowObjective(layout, first_pass.parts)
         pilot = pilot_of(objective, first_pass.rows)
         theta = self._start(first_pass, free) if start is None else start
-        search = replace(self.search(free, first_pass.size), escaped=partial(self.escaped, self.log_spread(first_pass)))
+        search = replace(self.search(free, first_pass.size), escaped=partial(self.escaped, log_spread(first_pass)))
         try:
             if not self.two_step:
                 if start is None:

@@ -14,7 +14,7 @@ from latentreg.models.selection.family import EXACT_FIT, SIGMA_VANISHES
 from latentreg.sample.first_pass import FirstPass
 from latentreg.solve.blocks import Blocks, add
 from latentreg.solve.linalg import Cholesky, independent_columns, submatrix
-from latentreg.solve.objective import Layout, Part, RowObjective, Sums, chain_rule, per_row
+from latentreg.solve.objective import Layout, Part, RowObjective, Sums, chain_rule
 from latentreg.solve.scores import products
 
 
@@ -60,7 +60,7 @@ def _sums_at_solution(layout: Layout, theta: Array, parts: list[Part]) -> tuple[
         terms = mills_regression(predictors, rows.recorded, True)
         across = Derivatives(terms.value, {}, {pair: h for pair, h in terms.second.items() if pair.count(INDEX) == 1})
         mills = -terms.second[LAMBDA, MEAN]
-        weights = per_row(1.0, rows.weights, rows.count)
+        weights = rows.row_weights
         delta = weights * mills * (mills + predictors[INDEX])
         shrinkage = chain_rule(products({MEAN: np.ones(rows.count), LAMBDA: mills}), rows.designs, delta, rows.count)
         shrinkage |= {"weight": weights.sum(), "delta": delta.sum()}

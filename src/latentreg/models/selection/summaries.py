@@ -81,9 +81,7 @@ class Summariser:
                 summary.regimes = add(summary.regimes, {mean: own})
             summary.products = add(summary.products, products)
         if MEAN in rows.designs and not self.encoder.designs[MEAN].has_intercept:
-            summary.column_totals = rows.designs[MEAN].total(
-                np.ones(rows.count) if rows.weights is None else rows.weights
-            )
+            summary.column_totals = rows.designs[MEAN].total(rows.row_weights)
         return summary
 
     def _counted(self, rows: Rows) -> Summary:
