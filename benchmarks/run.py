@@ -59,21 +59,25 @@ def table_lines(suite):
 def plot(page):
     from matplotlib.figure import Figure
 
-    rows = [
-        (case.replace("`", ""), float(lead.replace(",", "")))
-        for case, lead in re.findall(r"^\| (.*?) \|.*\| ([\d.,]+)x \|", page, re.MULTILINE)
-    ]
-    figure = Figure((9, 0.21 * len(rows) + 1), 100, layout="constrained")
+    rows = []
+    for heading, table in re.findall(r"^### (.*)\n\n((?:\|.*\n)+)", page, re.MULTILINE):
+        found = re.findall(r"^\| (.*?) \|.*\| ([\d.,]+)x \|", table, re.MULTILINE) if "| Lead |" in table else []
+        rows += [(heading, 1.0, True)] if found else []
+        rows += [(case, float(lead.replace(",", "")), False) for case, lead in found]
+    figure = Figure((10, 0.19 * len(rows) + 1), 100, layout="constrained")
     ax = figure.subplots()
-    leads = [lead for _, lead in rows]
+    leads = [lead for _, lead, _ in rows]
     bars = ax.barh(
         range(len(rows)),
         [lead - 1 for lead in leads],
         left=1,
         color=["#0072B2" if lead >= 1 else "#D55E00" for lead in leads],
     )
-    ax.bar_label(bars, list(map(multiple, leads)), padding=3, fontsize=8)
-    ax.set_yticks(range(len(rows)), [case for case, _ in rows], fontsize=8)
+    ax.bar_label(bars, ["" if is_heading else multiple(lead) for _, lead, is_heading in rows], padding=3, fontsize=8)
+    ax.set_yticks(range(len(rows)), [text.replace("`", "") for text, _, _ in rows], fontsize=8)
+    for label, (_, _, is_heading) in zip(ax.get_yticklabels(), rows, strict=True):
+        label.set_fontweight("bold" if is_heading else "normal")
+    ax.tick_params(axis="y", length=0)
     ax.set(
         xscale="log",
         xlim=(min(min(leads) / 3, 1), max(leads) * 2),

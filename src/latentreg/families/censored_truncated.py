@@ -6,7 +6,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from latentreg.arrays import PerRow
-from latentreg.families.limited import Distribution, Truncated, elementwise, floats, mixture_mean, mixture_variance
+from latentreg.families.distribution import Distribution, elementwise, floats, mixture_mean, mixture_variance
+from latentreg.families.limited import Truncated
 
 
 class CensoredTruncated(Distribution):

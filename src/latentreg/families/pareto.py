@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from latentreg.arrays import PerRow
-from latentreg.families.limited import Distribution, elementwise, floats
+from latentreg.families.distribution import Distribution, elementwise, floats
 
 
 class Pareto(Distribution):

@@ -9,8 +9,7 @@ from scipy import special
 from latentreg.arrays import PerRow
 from latentreg.docstrings import documented
 from latentreg.errors import DataError, check_choice
-from latentreg.families.laws import NORMAL
-from latentreg.families.limited import (
+from latentreg.families.distribution import (
     Distribution,
     elementwise,
     floats,
@@ -18,6 +17,7 @@ from latentreg.families.limited import (
     mixture_variance,
     strictly_between,
 )
+from latentreg.families.laws import NORMAL
 from latentreg.families.selected_window import SelectedWindow
 from latentreg.families.window import Window
 

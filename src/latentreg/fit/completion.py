@@ -5,7 +5,7 @@ from typing import Any
 import pandas as pd
 
 from latentreg.docstrings import documented
-from latentreg.families.limited import Seed
+from latentreg.families.seeds import Seed
 from latentreg.fit.estimates import Estimates, Names
 from latentreg.tables.groups import names_of
 

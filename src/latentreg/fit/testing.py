@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from latentreg.docstrings import documented
-from latentreg.families.limited import Seed
+from latentreg.families.seeds import Seed
 from latentreg.fit.estimates import Estimates, Names
 from latentreg.inference import likelihood_ratio, wald
 from latentreg.inference.wald import TestResult

@@ -9,9 +9,10 @@ import numpy as np
 from latentreg.arrays import Array, PerRow
 from latentreg.errors import DataError
 from latentreg.families.censored_truncated import CensoredTruncated
+from latentreg.families.distribution import Distribution
 from latentreg.families.exponential_moments import has_exponential_moment
 from latentreg.families.family import Family
-from latentreg.families.limited import Censored, Distribution, Truncated
+from latentreg.families.limited import Censored, Truncated
 from latentreg.fitting.parameterised import Parameterised
 from latentreg.likelihoods.derivatives import Predictors
 from latentreg.likelihoods.location_scale import DF, MEAN, SCALE

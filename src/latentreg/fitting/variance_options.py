@@ -7,7 +7,7 @@ from numbers import Integral, Real
 from typing import Any
 
 from latentreg.errors import DataError, check_choice
-from latentreg.families.limited import check_seed
+from latentreg.families.seeds import check_seed
 from latentreg.fitting.specification import column_option
 from latentreg.sample.sampling import Sampling
 from latentreg.variance.sandwich import Census

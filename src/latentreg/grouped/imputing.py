@@ -10,7 +10,7 @@ import numpy as np
 
 from latentreg.arrays import Array
 from latentreg.errors import DataError
-from latentreg.families.limited import Seed
+from latentreg.families.seeds import Seed
 from latentreg.grouped.frames import Groups
 from latentreg.grouped.rows import ByGroup
 from latentreg.inference import imputation

@@ -12,7 +12,7 @@ import pandas as pd
 
 from latentreg.docstrings import documented
 from latentreg.errors import EstimationError, printable
-from latentreg.families.limited import Seed
+from latentreg.families.seeds import Seed
 from latentreg.fit import Fit, Names
 from latentreg.fitting.specify import Request
 from latentreg.grouped import describing, imputing

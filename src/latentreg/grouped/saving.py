@@ -12,6 +12,7 @@ from latentreg.grouped.fitting import GroupOutcome
 from latentreg.inference.fitted import Fitted
 from latentreg.io.output import FilePath
 from latentreg.report import saving
+from latentreg.report.saved_values import encoded
 from latentreg.tables.groups import Key
 
 GROUPS = "groups"  # the entry by which such a file is known
@@ -24,7 +25,7 @@ def _saved_value(value: Any) -> Any:
     if isinstance(value, datetime.date):
         return {"date": value.isoformat()}
     if value is None or isinstance(value, int | float | str):
-        return saving.encoded(value)
+        return encoded(value)
     raise DataError(f"The group {value!r} cannot be saved. Group by a column of numbers, text or dates.")
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from latentreg.arrays import Array, PerRow
-from latentreg.families.limited import Seed, generator
+from latentreg.families.seeds import Seed, generator
 from latentreg.inference.fitted import Fitted
 from latentreg.likelihoods.location_scale import MEAN, SCALE
 from latentreg.tables.table import Table

@@ -10,16 +10,17 @@ import pandas as pd
 
 from latentreg.arrays import Array
 from latentreg.errors import DataError, check_choice, warn
-from latentreg.families.limited import Distribution, Seed, generator
+from latentreg.families.distribution import Distribution
+from latentreg.families.seeds import Seed, generator
 from latentreg.fitting.model import Model
 from latentreg.fitting.predictive import Regressors
 from latentreg.inference import absorbed
 from latentreg.inference.draws import Uniforms
 from latentreg.inference.fitted import Fitted
+from latentreg.inference.group_values import GroupValues
 from latentreg.inference.matching import Matching
 from latentreg.inference.prediction import on_each_partition
 from latentreg.inference.predictor import Encoded, Predictor
-from latentreg.inference.random_effects import GroupValues
 from latentreg.inference.top_codes import TopCode, default_bound, explodes
 from latentreg.likelihoods.derivatives import Predictors
 from latentreg.likelihoods.location_scale import MEAN, SCALE

@@ -15,7 +15,8 @@ from scipy import special
 
 from latentreg.arrays import Array, PerRow
 from latentreg.errors import DataError
-from latentreg.families.limited import Censored, Distribution
+from latentreg.families.distribution import Distribution
+from latentreg.families.limited import Censored
 from latentreg.inference.fitted import Fitted
 from latentreg.inference.prediction import (
     Target,

@@ -1,7 +1,6 @@
 """Each group's random effects, as its rows show them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -15,23 +14,18 @@ from latentreg.fitting.mixed.known import GroupEstimates, KnownGroups
 from latentreg.fitting.mixed.structure import Structure, loadings_of
 from latentreg.fitting.steps import arranged
 from latentreg.formula.random_terms import name_of
-from latentreg.inference.draws import Uniforms
 from latentreg.inference.fitted import Fitted
-from latentreg.likelihoods.derivatives import Predictors
 from latentreg.likelihoods.location_scale import MEAN
 from latentreg.sample.absorbed import AbsorbedFactor, table_of_levels
 from latentreg.sample.batch import Batch
-from latentreg.sample.sampling import Sampling
 from latentreg.solve.linalg import independent_columns
 from latentreg.solve.mixed import effects
-from latentreg.solve.mixed.effects import Nodes
 from latentreg.solve.mixed.integrand import Point
 from latentreg.solve.mixed.objective import MixedObjective
-from latentreg.solve.mixed.panels import Panel, Runs, slices_of
+from latentreg.solve.mixed.panels import Panel
 from latentreg.tables.table import Table, concatenated
 
 MOST_COEFFICIENTS = 20  # whose errors are carried to the effects. The intercept and the slopes come first.
-MOST_PAIRS = 1_000_000  # of a row and a value of its group's effects, at a time
 STEP = 0.1  # in standard errors: far above the quadrature's noise, and small enough for a derivative
 
 
@@ -41,17 +35,14 @@ def structure_of(fitted: Fitted) -> Structure:
     return fitted.model.random
 
 
-def _objective(fitted: Fitted) -> MixedObjective:
+def objective_of(fitted: Fitted) -> MixedObjective:
     objective = fitted.model.objective(fitted.batches(), fitted.estimate.theta, fitted.estimate.weight)
     assert isinstance(objective, MixedObjective)
     return objective
 
 
-def _of_panels(function: Callable[[Panel], Any], block: list[Panel]) -> list[Any]:
+def of_panels(function: Callable[[Panel], Any], block: list[Panel]) -> list[Any]:
     return list(map(function, block))
-
-
-# Estimates
 
 
 def _directions(fitted: Fitted) -> Array:
@@ -95,12 +86,12 @@ def known_groups(fitted: Fitted) -> KnownGroups:
             "A model that was fitted with random_intercept= is saved without its groups. Fit it again, with "
             "(1 | group) in its formula to save them too."
         )
-    encoder, objective, directions = fitted.model.encoder, _objective(fitted), _directions(fitted)
+    encoder, objective, directions = fitted.model.encoder, objective_of(fitted), _directions(fitted)
     theta = wider = fitted.estimate.theta
     if len(directions):
         wider = away_from_zero(structure, objective, fitted.estimate.covariance.centre(theta))
     points = list(map(objective.point, (theta, wider, *theta + STEP * directions)))
-    found = objective.panels.sum(partial(_of_panels, partial(_estimates, structure, points)))
+    found = objective.panels.sum(partial(of_panels, partial(_estimates, structure, points)))
     keys, means, covariances, moves = map(np.concatenate, zip(*found, strict=True))
     first_rows = partial(_first_rows, structure.levels[-1].key, encoder.sampling.group_columns)
     of_rows, tables = encoder.usable(arranged(fitted.model, fitted.source())).sum(first_rows)
@@ -130,45 +121,3 @@ def random_effects(fitted: Fitted) -> pd.DataFrame:
                 columns = {"estimate": level.means @ own, "std_error": np.sqrt(np.maximum(variances, 0))}
                 frames.append(pd.DataFrame({"factor": name_of(grouping), "level": labels, "term": term, **columns}))
     return table_of_levels(frames)
-
-
-# Imputation
-
-
-def _uniform(uniforms: Uniforms, keys: Array, stream: int) -> Array:
-    own = Uniforms(uniforms.key // 2).at(np.array([stream])) * 2.0**63
-    return Uniforms(own.astype(np.uint64)).at(keys)
-
-
-@dataclass(frozen=True)
-class GroupValues:
-    """Each group's effects: one draw that its rows share, or else every value with its chance."""
-
-    sampling: Sampling
-    loadings: tuple[str, ...]
-    nodes: Nodes
-    keys: pd.Index
-
-    @classmethod
-    def of(cls, fitted: Fitted, theta: Array, uniforms: Uniforms | None) -> "GroupValues":
-        structure, objective = structure_of(fitted), _objective(fitted)
-        find: Any = effects.nodes if uniforms is None else partial(effects.draw, uniform=partial(_uniform, uniforms))
-        found = objective.panels.sum(partial(_of_panels, partial(find, point=objective.point(theta))))
-        nodes = Nodes(*(np.concatenate(arrays, axis=-1) for arrays in zip(*found, strict=True)))
-        sampling = Sampling(groupings=structure.groupings)
-        return cls(sampling, loadings_of(structure.of(*structure.groupings)), nodes, pd.Index(nodes.keys))
-
-    def average(self, table: Table, predictors: Predictors, function: Callable[[Predictors, Array], Array]) -> Array:
-        """Each row's mean of a function, which gets the predictors given the effects, and the rows of those."""
-        groups = self.keys.get_indexer(self.sampling.read_keys(table)[name_of(self.sampling.groupings[-1])])
-        if (groups < 0).any():
-            raise DataError(f"The group in {table.row(groups < 0)} has no fitted rows, so its effects are unknown.")
-        means, values = np.empty(len(groups)), Runs(self.nodes.counts)
-        for cut in slices_of(values.counts[groups], MOST_PAIRS):
-            pairs, at = Runs(values.counts[groups[cut]]), values.items_of(groups[cut])
-            rows = cut.start + pairs.owners
-            given = {name: each[rows] if np.ndim(each) else each for name, each in predictors.items()}
-            for name, effect in zip(self.loadings, self.nodes.effects, strict=True):
-                given[MEAN], given[name] = given[MEAN] + given[name] * effect[at], 0.0
-            means[cut] = pairs.total(self.nodes.chances[at] * function(given, rows))
-        return means

@@ -8,7 +8,7 @@ from scipy import special
 from latentreg.arrays import Array, PerRow
 from latentreg.errors import DataError, EstimationError, listing
 from latentreg.families.censored_truncated import CensoredTruncated
-from latentreg.families.limited import Distribution
+from latentreg.families.distribution import Distribution
 from latentreg.families.selected import TwoPart
 from latentreg.fitting.model import Hypothesis, Model
 from latentreg.fitting.predictive import RowLimits

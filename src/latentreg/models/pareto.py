@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from latentreg.arrays import Array, PerRow
 from latentreg.errors import DataError, EstimationError
-from latentreg.families.limited import Distribution, elementwise, floats
+from latentreg.families.distribution import Distribution, elementwise, floats
 from latentreg.families.pareto import Pareto
 from latentreg.fitting.model import Model
 from latentreg.fitting.parameterised import Range

@@ -1,6 +1,5 @@
 """Saved models: versioned JSON with no data rows. Loading one never runs code from it."""
 
-import base64
 import hashlib
 import json
 import math
@@ -10,9 +9,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
-from scipy import sparse
 
-from latentreg.arrays import Array, DenseOrSparse
+from latentreg.arrays import Array
 from latentreg.errors import DataError
 from latentreg.fitting.estimate import BlindSpots, Estimate
 from latentreg.fitting.model import Model
@@ -28,6 +26,14 @@ from latentreg.inference.wald import TestResult
 from latentreg.io.output import FilePath, write_text
 from latentreg.report.saved_effects import loaded_effects, saved_effects
 from latentreg.report.saved_groups import loaded_groups, saved_groups
+from latentreg.report.saved_values import (
+    as_cells,
+    decoded,
+    encoded,
+    from_cells,
+    packed,
+    unpacked,
+)
 from latentreg.sample.first_pass import Counts
 from latentreg.sample.limits import Closeness, Limits
 from latentreg.solve.separation import Separation
@@ -36,44 +42,7 @@ from latentreg.variance.identification import Identification, Statistic
 from latentreg.variance.reduced_form import ReducedForm
 
 FORMAT, VERSION = "latentreg model", 2
-LONGEST_LIST = 5_000  # a longer array, as absorbed effects make, is saved as bytes
 Loaded = TypeVar("Loaded")
-
-
-def encoded(value: Any) -> Any:
-    """Strict JSON, with tags for what it lacks: infinities, arrays, and keys that are not text."""
-    if isinstance(value, np.ndarray) and value.size > LONGEST_LIST and value.dtype.kind in "fib":
-        stored = value.astype(value.dtype.newbyteorder("<"))
-        return {"$bytes": [stored.dtype.str, list(value.shape), base64.b64encode(stored.tobytes()).decode()]}
-    if isinstance(value, np.ndarray) and value.ndim:
-        return {"$array": encoded(value.tolist())}
-    if isinstance(value, np.generic | np.ndarray):
-        return encoded(value.item())
-    if isinstance(value, float) and not math.isfinite(value):
-        return {"$float": repr(value)}
-    if isinstance(value, dict):
-        if all(isinstance(key, str) and not key.startswith("$") for key in value):
-            return {key: encoded(item) for key, item in value.items()}
-        return {"$items": encoded(list(value.items()))}
-    if isinstance(value, list | tuple):
-        return [encoded(item) for item in value]
-    return value if value is None or isinstance(value, int | float | str) else str(value)
-
-
-def _from_bytes(saved: list[Any]) -> Array:
-    kind, shape, text = saved
-    return np.frombuffer(bytearray(base64.b64decode(text)), kind).reshape(shape)
-
-
-def _decoded(value: Any) -> Any:
-    if isinstance(value, list):
-        return [_decoded(item) for item in value]
-    if not isinstance(value, dict):
-        return value
-    for tag, convert in (("$array", np.array), ("$bytes", _from_bytes), ("$float", float), ("$items", dict)):
-        if tag in value:
-            return convert(_decoded(value[tag]))
-    return {key: _decoded(item) for key, item in value.items()}
 
 
 def _checksum(content: dict[str, Any]) -> str:
@@ -96,47 +65,25 @@ def _check_allowed(request: Request, model: Model) -> None:
             )
 
 
-def _packed(matrix: Array) -> str:
-    """A covariance is the one large item, so its lower triangle is kept as little-endian doubles."""
-    return base64.b64encode(matrix[np.tri(len(matrix), dtype=bool)].astype("<f8").tobytes()).decode()
-
-
-def _unpacked(text: str, size: int) -> Array:
-    matrix, lower = np.empty((size, size)), np.tri(size, dtype=bool)
-    matrix[lower] = matrix.T[lower] = np.frombuffer(base64.b64decode(text), "<f8")
-    return matrix
-
-
-def _cells(matrix: DenseOrSparse) -> dict[str, Any]:
-    cells = sparse.coo_array(matrix)
-    return {"shape": cells.shape, "rows": cells.row, "columns": cells.col, "values": cells.data}
-
-
-def _from_cells(cells: dict[str, Any], size: int) -> DenseOrSparse:
-    if max(cells["shape"]) > size:
-        raise ValueError("a matrix is larger than the model")
-    return sparse.csr_array((cells["values"], (cells["rows"], cells["columns"])), tuple(cells["shape"]))
-
-
 def _saved_covariance(covariance: Covariance) -> dict[str, Any]:
-    saved = {name: getattr(covariance, name) for name in _COVARIANCE_FIELDS} | {"matrix": _packed(covariance.matrix)}
+    saved = {name: getattr(covariance, name) for name in _COVARIANCE_FIELDS} | {"matrix": packed(covariance.matrix)}
     saved["clusters"] = covariance.clusters
     if covariance.between is not None:
-        saved["between"] = {"matrix": _packed(covariance.between.matrix), "df": covariance.between.df}
+        saved["between"] = {"matrix": packed(covariance.between.matrix), "df": covariance.between.df}
     if (unseen := covariance.unseen) is not None:
-        saved["unseen"] = {"directions": _cells(unseen.directions), "information": _cells(unseen.information)}
+        saved["unseen"] = {"directions": as_cells(unseen.directions), "information": as_cells(unseen.information)}
     return saved
 
 
 def _loaded_covariance(saved: dict[str, Any], free: Array) -> Covariance:
     size, between, unseen = len(free), None, None
     if "between" in saved:
-        between = Between(_unpacked(saved["between"]["matrix"], size), saved["between"]["df"])
+        between = Between(unpacked(saved["between"]["matrix"], size), saved["between"]["df"])
     if "unseen" in saved:
-        directions, information = (_from_cells(saved["unseen"][name], size) for name in ("directions", "information"))
+        directions, information = (from_cells(saved["unseen"][name], size) for name in ("directions", "information"))
         unseen = Unseen(directions, information, free)
     plain = {name: saved[name] for name in _COVARIANCE_FIELDS} | {"clusters": saved.get("clusters", {})}
-    return Covariance(_unpacked(saved["matrix"], size), between=between, unseen=unseen, **plain)
+    return Covariance(unpacked(saved["matrix"], size), between=between, unseen=unseen, **plain)
 
 
 def _loaded_identification(saved: dict[str, Any] | None) -> Identification | None:
@@ -205,7 +152,7 @@ def content_of(fitted: Fitted, tests: Sequence[TestResult]) -> dict[str, Any]:
         "tests": [asdict(test) for test in tests],
     }
     strict: dict[str, Any] = encoded(content)
-    rebuild(_decoded(strict))  # never write what could not be read
+    rebuild(decoded(strict))  # never write what could not be read
     return strict
 
 
@@ -318,8 +265,8 @@ def read(path: FilePath, build: Callable[[dict[str, Any]], Loaded]) -> Loaded:
     if content.get("checksum") != _checksum(content):
         raise DataError(f"{path} is damaged, or was edited: its checksum does not match.")
     try:
-        decoded = _decoded(content)
-        return build(_from_version_1(decoded) if content["version"] == 1 else decoded)
+        values = decoded(content)
+        return build(_from_version_1(values) if content["version"] == 1 else values)
     except DataError as error:
         raise DataError(f"{path} was refused. {error}") from None
     except (LookupError, TypeError, ValueError, AttributeError, RecursionError, SyntaxError) as error:

@@ -11,10 +11,11 @@ from sklearn.utils.validation import check_consistent_length, check_is_fitted
 
 from latentreg.arrays import Array, PerRow
 from latentreg.errors import DataError, check_choice, warn
+from latentreg.families.distribution import Distribution
 from latentreg.families.exponential_moments import has_exponential_moment
 from latentreg.families.family import Family
 from latentreg.families.law import LAWS
-from latentreg.families.limited import Censored, Distribution
+from latentreg.families.limited import Censored
 from latentreg.fitting.predictive import KINDS
 from latentreg.likelihoods.location_scale import MEAN, SCALE
 from latentreg.sample.limits import LEFT, RIGHT, Limits

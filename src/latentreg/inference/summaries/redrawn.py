@@ -13,7 +13,7 @@ from functools import cached_property
 import numpy as np
 
 from latentreg.arrays import Array
-from latentreg.families.limited import Seed
+from latentreg.families.seeds import Seed
 from latentreg.inference import imputation
 from latentreg.inference.draws import Uniforms
 from latentreg.inference.summaries.design import Design, Terms

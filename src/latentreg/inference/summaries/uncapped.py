@@ -8,7 +8,8 @@ import pandas as pd
 
 from latentreg.errors import DataError, warn
 from latentreg.families.exponential_moments import has_exponential_moment
-from latentreg.families.limited import Seed, Truncated, check_seed
+from latentreg.families.limited import Truncated
+from latentreg.families.seeds import Seed, check_seed
 from latentreg.inference import imputation
 from latentreg.inference.fitted import Fitted
 from latentreg.inference.summaries.figures import Figures

@@ -6,7 +6,7 @@ import numpy as np
 
 from latentreg.arrays import Array, PerRow
 from latentreg.errors import DataError
-from latentreg.families.limited import Distribution
+from latentreg.families.distribution import Distribution
 from latentreg.families.selected import Selected, SelectedBetween
 from latentreg.fitting.model import Model
 from latentreg.fitting.predictive import Regressors, RowLimits

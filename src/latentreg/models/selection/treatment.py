@@ -10,7 +10,8 @@ import numpy as np
 
 from latentreg.arrays import Array, PerRow
 from latentreg.errors import DataError, EstimationError
-from latentreg.families.limited import Censored, Distribution
+from latentreg.families.distribution import Distribution
+from latentreg.families.limited import Censored
 from latentreg.families.selected import Selected, SelectedBetween
 from latentreg.fitting.model import Model
 from latentreg.fitting.parameterised import Range
