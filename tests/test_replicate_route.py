@@ -35,7 +35,7 @@ def test_together_equals_one_at_a_time(data, options, monkeypatch):
         return lr.tobit("y ~ x + twice + C(g)", data, left=9_999, right=10_001, **options, **more).covariance()
 
     with monkeypatch.context() as patch:
-        patch.setattr(resampling, "_refit", lambda *_: pytest.fail("a replicate was fitted alone"))
+        patch.setattr(resampling, "refit", lambda *_: pytest.fail("a replicate was fitted alone"))
         patch.setattr(resampling, "MOST_WEIGHTS", 30_000)
         together = covariance()
     monkeypatch.setattr(resampling, "MOST_COLUMNS", 0)

@@ -163,3 +163,17 @@ def test_an_edit_after_the_fit_never_changes_its_results(large, types, edit, mon
             fitted.predict()
     else:
         pd.testing.assert_series_equal(fitted.predict(), before)
+
+
+@pytest.mark.parametrize("first_id", [0, 2**60])
+def test_a_small_table_of_many_numbers_keeps_their_types_and_outlives_an_edit(first_id):
+    random = np.random.default_rng(0)
+    data = pd.DataFrame(random.normal(size=(200, 9)), columns=list("abcdefghi"), index=np.arange(200)[::-1])
+    data = data.assign(
+        y=np.minimum(data.a + data.b, 1.1).astype("float32"), yes=data.c > 0, id=first_id + np.arange(200) % 3
+    )
+    formula, used = "y ~ a + yes + C(id)", ["y", "a", "yes", "id"]
+    fit, narrow = lr.tobit(formula, data, right=1.1), lr.tobit(formula, data[used].copy(), right=1.1)
+    data.loc[:, "a"] = 0.0
+    pd.testing.assert_frame_equal(fit.tidy(), narrow.tidy())
+    pd.testing.assert_series_equal(fit.predict(), narrow.predict())

@@ -9,18 +9,37 @@ import pandas as pd
 from latentreg.arrays import Array
 from latentreg.errors import DataError
 from latentreg.solve.blocks import in_parallel
-from latentreg.tables.table import EVERY_COLUMN, Store, Table, store_of_frame
+from latentreg.tables.table import EVERY_COLUMN, Store, Table, store_by_position, store_of_frame
 
 COPIED_FRAME_CELLS = 1_000_000  # copying more would show in the time of a fit
+_MANY_COLUMNS, _FEW_CELLS = 10, 60_000
 _CHECKED_ROWS = 32_768  # at a time, so that a row-major table stays in the cache from one column to the next
 
 
 def snapshot(frame: pd.DataFrame, wanted: Collection[str]) -> Table:
+    if (copied := _copied_at_once(frame)) is not None:
+        return Table(copied)
     if has_copy_on_write():
         return Table(store_of_frame(frame))
     if frame.size <= COPIED_FRAME_CELLS:
         return Table(store_of_frame(frame.copy()))
     return Table(_SharedStore(store_of_frame(frame), wanted))
+
+
+def _copied_at_once(frame: pd.DataFrame) -> Store | None:
+    """A small table of plain numbers, which pandas copies whole sooner than it hands over its columns one by one."""
+    rows, columns = frame.shape
+    if columns < _MANY_COLUMNS or not 0 < rows * columns <= _FEW_CELLS:
+        return None
+    kinds = frame.dtypes.tolist()
+    if not all(isinstance(kind, np.dtype) and kind.isnative and _is_plain_number(kind) for kind in set(kinds)):
+        return None
+    cells = frame.to_numpy(float, copy=True).T
+    if any(kind.kind in "iu" for kind in set(kinds)) and np.count_nonzero(np.abs(cells) >= 2**53):
+        return None  # floats would merge such ids
+    return store_by_position(
+        lambda at: cells[at].astype(kinds[at], copy=False), frame.columns.tolist(), rows, frame.index
+    )
 
 
 def has_copy_on_write() -> bool:
