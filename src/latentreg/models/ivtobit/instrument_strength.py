@@ -118,7 +118,8 @@ def _strengths(fit: Solved, is_instrument: Array) -> list[Statistic]:
             # Two-stage least squares of this regressor on the others leaves this combination of the first stages.
             weights[others] = -np.linalg.solve(products[np.ix_(others, others)], products[others, j])
             left = np.tensordot(weights, gradients, 1)
-            if _is_measured(matrix := left @ fit.covariance.matrix @ left.T):
+            matrix = left @ fit.covariance.matrix @ left.T
+            if len(columns) <= fit.covariance.df and _is_measured(matrix):  # G clusters measure G - 1 directions
                 wald = float(left @ fit.theta @ Cholesky(matrix).solve(left @ fit.theta))
         statistics.append(Statistic(f"First-stage strength: {name}", null, wald, len(columns) - count + 1, as_f=True))
     return statistics
