@@ -19,6 +19,7 @@ STARTS = 24  # of each kind
 TRIAL_DFS = (1.0, 4.0, 50.0)  # where df is estimated, the starts are shared among these
 SPIKE = 7.0  # a log sigma so far below the outcome's log spread fits a few rows exactly, and is no estimate
 MUCH_NEARER = 0.7  # a ratio of median residuals that chance hardly gives, except in small samples
+TRACE_OF_RIDGE = 1e-10  # on columns of size 1: it settles only what the chosen rows leave open
 MOST_CONFIRMED = 4  # summits for each df: the real solver costs far more than the rough one
 
 
@@ -75,7 +76,8 @@ def _lines_through_few_rows(x: Array, y: Array, random: np.random.Generator) -> 
     least_squares = np.linalg.lstsq(x / units, y, rcond=None)[0]
     residuals = y - x / units @ least_squares
     # Where the chosen rows leave a coefficient open, as of a dummy, it stays at least squares.
-    changes = np.linalg.pinv(x[chosen] / units) @ residuals[chosen, None]
+    few = (x[chosen] / units).mT
+    changes = np.linalg.solve(few @ few.mT + TRACE_OF_RIDGE * np.eye(len(units)), few @ residuals[chosen, None])
     return np.asarray((least_squares + changes[..., 0]) / units)
 
 
