@@ -94,3 +94,12 @@ def test_a_loaded_fit_gives_the_same_and_a_gap_gives_nan(tmp_path):
 def test_what_has_no_such_interval_is_refused(name, kind, message):
     with pytest.raises(lr.DataError, match=message):
         ends_of(fit_named(name, DATA.head(300)), NEW, kind)
+
+
+@pytest.mark.parametrize("dist", ["normal", "lognormal"])
+def test_a_mean_within_rounding_of_its_limit_has_a_narrow_interval(dist):
+    x, error = np.random.default_rng(0).normal(size=(2, 20_000))
+    pay, cap = (np.exp((x + error) / 3), 1.7) if dist == "lognormal" else (x + error, 1.7)
+    fit = lr.tobit("pay ~ x", {"x": x, "pay": np.minimum(pay, cap)}, right=cap, dist=dist)
+    found = fit.predict_interval({"x": np.linspace(8, 12, 3_000)}, kind="observed")
+    assert (found.conf_high - found.conf_low).max() < 1e-8  # even at x = 8, under 1e-9 of the rows are below the cap

@@ -18,6 +18,7 @@ from latentreg.likelihoods.location_scale import MEAN, SCALE
 from latentreg.variance.covariance import critical_value
 
 CHANCES = ("probability", "selected", "exceed")
+ROUNDING = 1e-13  # of a prediction: numerical derivatives leave this much noise in its standard error
 LARGE_DF = 2_000  # with more, sigma's limits are symmetric to within 3% of their distance
 
 
@@ -125,6 +126,7 @@ def interval(
             down = np.hypot(critical[0] * rest, np.minimum(np.fmin(*moves), 0))
             up = np.hypot(critical[1] * rest, np.maximum(np.fmax(*moves), 0))
         at_end = np.isinf(centre) & ~np.isnan(error)  # a chance can round to 0 or 1
+        at_end |= (error < ROUNDING * np.abs(value)) & (error * slope > 1)  # or come so near that its error is noise
         return {
             "conf_low": np.where(at_end, value, support.restored(centre - down)),
             "conf_high": np.where(at_end, value, support.restored(centre + up)),
