@@ -6,10 +6,12 @@ import pytest
 import statsmodels.api as sm
 from numpy.testing import assert_allclose
 from scipy import integrate, optimize, stats
+from support import base
 
 import latentreg as lr
 from latentreg.cli import main
 from latentreg.extend import MEAN, Derivatives, Law, Model, Part, declare, fit_declared
+from latentreg.families.law import LAWS
 
 
 @pytest.fixture
@@ -206,3 +208,21 @@ def test_a_new_model_inherits_clusters_groups_saving_and_a_command(exponential, 
     assert capsys.readouterr().out.startswith("Exponential durations")
     with pytest.raises(lr.DataError, match="no option left="):
         exponential("time ~ x", data, left=0)
+
+
+def test_a_law_that_is_defined_again_replaces_the_first_in_the_same_call(monkeypatch):
+    data, fits = base(300), []
+    for kind in ("normal", "logistic"):
+        monkeypatch.setitem(LAWS, "mine", LAWS[kind])
+        fits.append(lr.tobit("latent ~ x", data, right=2, dist="mine").loglik)
+        assert fits[-1] == lr.tobit("latent ~ x", data, right=2, dist=kind).loglik
+    assert fits[0] != fits[1]
+
+
+def test_a_repeated_call_reads_the_programs_constants_afresh():
+    data, slopes = base(300), []
+    for unit in (1, 10):
+        slopes.append(lr.tobit("latent ~ I(x * unit)", data, right=2).params.iloc[1])
+        shifted = lr.tobit("latent ~ x", data, right=2, offset="x * unit").params["x"]
+        assert shifted + unit == pytest.approx(slopes[0])
+    assert slopes[0] == pytest.approx(10 * slopes[1])

@@ -9,9 +9,11 @@ import pytest
 from support import assert_same_fit, base
 
 import latentreg as lr
+from latentreg.fitting.location import Location
 from latentreg.grouped import fitting as grouped
+from latentreg.likelihoods.location_scale import density_or_tail
 from latentreg.models.tobit import Tobit
-from latentreg.solve import normal_tobit, objective
+from latentreg.solve import normal_tobit, objective, olsen
 from latentreg.solve.linalg import Cholesky
 
 
@@ -28,7 +30,12 @@ def evaluated(monkeypatch):
         counts.append(len(design))
         return probit_sums(design, *arguments)
 
+    def counting_all(law, recorded, z, hessian):
+        counts.append(len(z))
+        return density_or_tail(law, recorded, z, hessian)
+
     monkeypatch.setattr(objective, "row_terms", counting)
+    monkeypatch.setattr(olsen, "density_or_tail", counting_all)
     monkeypatch.setattr(normal_tobit, "probit_sums", counting_censored)
     return counts
 
@@ -57,6 +64,28 @@ def test_a_plain_tobit_iterates_over_its_censored_rows_alone(evaluated, monkeypa
     general = lr.tobit("latent ~ x", data, right=2.3)
     assert max(evaluated) == 5000
     assert_same_fit(fast, general)
+
+
+@pytest.mark.filterwarnings("ignore:Omitted")
+@pytest.mark.parametrize("dist", ["logistic", "weibull", "loglogistic"])
+@pytest.mark.parametrize(
+    ("formula", "options"),
+    [
+        ("y ~ x", {}),
+        ("y ~ 0 + x", {"left": 1.0}),
+        ("y ~ x + I(2 * x) + C(few)", {"sampling_weights": "w", "offset": "w"}),
+        ("y ~ x + C(many)", {"frequency_weights": "w"}),
+    ],
+)
+def test_a_small_fit_with_log_concave_errors_needs_no_general_step(dist, formula, options, monkeypatch):
+    random, data = np.random.default_rng(0), base(7000)
+    data = data.assign(y=np.exp(data.latent / 2), w=random.integers(1, 3, 7000))
+    data = data.assign(few=data.index % 9, many=data.index % 700)
+    with monkeypatch.context() as patch:
+        patch.delattr(Location, "climb")
+        quick = lr.tobit(formula, data, right=4, dist=dist, **options)
+    monkeypatch.setattr(Tobit, "_is_concave", lambda self, first_pass: False)
+    assert_same_fit(quick, lr.tobit(formula, data, right=4, dist=dist, **options))
 
 
 @pytest.mark.parametrize(

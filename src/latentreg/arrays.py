@@ -1,4 +1,4 @@
-"""Array type names, and one constant, shared by every layer."""
+"""Array type names, and the few small things that every layer shares."""
 
 from typing import Any, TypeAlias
 
@@ -14,3 +14,14 @@ DenseOrSparse: TypeAlias = Any
 
 # Stands in for zero where a logarithm or a divisor would be infinite.
 TINY = 1e-300
+
+
+# On the few entries of a mask over parameters, NumPy's own reductions take several times as long as these.
+
+
+def all_true(mask: Array) -> bool:
+    return 0 not in mask.tobytes()
+
+
+def any_true(mask: Array) -> bool:
+    return 1 in mask.tobytes()

@@ -11,15 +11,14 @@ from itertools import combinations_with_replacement
 import numpy as np
 from scipy.linalg import solve_triangular
 
-from latentreg.arrays import Array, DenseOrSparse
+from latentreg.arrays import Array
 from latentreg.fitting.model import Model
 from latentreg.formula.design import Basis, Design
 from latentreg.sample.batch import Batch
 from latentreg.sample.first_pass import FirstPass
-from latentreg.solve.linalg import as_dense, independent_columns, is_dense, submatrix
+from latentreg.solve.linalg import SUSPECT, as_dense, independent_columns, submatrix
 from latentreg.solve.objective import evenly_spread
 
-SUSPECT = 1e-9  # a column with less than this share of its variation to itself gets the closer look
 ROUNDING = 1e-15  # of a column's size: what is left of an exactly collinear one is below this
 SAMPLE_ROWS = 200  # of each block, to recognise a product
 
@@ -28,7 +27,7 @@ def better_conditioned(model: Model, first_pass: FirstPass) -> Model | None:
     """The model with new bases for its columns, or None where no equation gains from one."""
     designs = {}
     for name, design in model.encoder.designs.items():
-        if name in first_pass.products and _has_suspects(design, first_pass.gram(name)):
+        if name in first_pass.products and _has_suspects(design, first_pass, name):
             triangles, samples = first_pass.batches.sum(partial(_triangles_and_samples, name))
             if (basis := _basis(design, np.vstack(triangles), np.vstack(samples))) is not None:
                 designs[name] = replace(design, basis=basis)
@@ -39,10 +38,10 @@ def _dense_columns(design: Design) -> Array:
     return np.array([at for p in design.products if not p.as_codes for at in p.columns], int)
 
 
-def _has_suspects(design: Design, gram: DenseOrSparse) -> bool:
-    if design.row_width < 3 or (is_dense(gram) and independent_columns(gram, tolerance=SUSPECT).all()):
+def _has_suspects(design: Design, first_pass: FirstPass, equation: str) -> bool:
+    if design.row_width < 3 or first_pass.clear_factor(equation) is not None:
         return False
-    gram = as_dense(submatrix(gram, np.isin(np.arange(design.width), _dense_columns(design))))
+    gram = as_dense(submatrix(first_pass.gram(equation), np.isin(np.arange(design.width), _dense_columns(design))))
     return len(gram) > 2 and not independent_columns(gram, tolerance=SUSPECT).all()
 
 

@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from latentreg.arrays import TINY, Array
+from latentreg.arrays import TINY, Array, any_true
 from latentreg.errors import EstimationError
 from latentreg.families.family import Family
 from latentreg.fitting.censored_start import censoring_correction
+from latentreg.fitting.concave_route import maximise_concave, one_sided_parts
 from latentreg.fitting.failures import CERTAIN, explained, log_spread
 from latentreg.fitting.maxima.peaks import Branch
 from latentreg.fitting.maxima.rivals import Rivals
 from latentreg.fitting.model import Model
-from latentreg.fitting.normal_route import maximise_normal_tobit, one_sided_parts
 from latentreg.fitting.solution import Separated, Solution
 from latentreg.likelihoods.gamma import likelihood_of
 from latentreg.likelihoods.location_scale import DF, MEAN, SCALE
@@ -30,6 +30,7 @@ from latentreg.solve.objective import Objective, Part, RowObjective, Rows
 from latentreg.solve.penalty import Penalised
 from latentreg.solve.pilots import sharpened
 from latentreg.solve.separation import SIDED, find_separation
+from latentreg.tables.table import ONE_BLOCK_ROWS
 
 MIXTURES = 6  # one random mixture of rows can miss a plateau by chance, but hardly all of these
 ONE_THRESHOLD = 1e-10  # limits whose variation the regressors explain to this share are one threshold
@@ -100,14 +101,19 @@ class Location(Model):
         self.check_estimable(first_pass, free, first_fit=start is None)
         if start is not None and DF in self.scalars and start[self.layout[DF]] == np.inf:
             free = free & ~self.layout.mask(DF)
-        if not self.has_fast_route:
-            return self.climb(RowObjective(self.layout, first_pass.parts), first_pass, free, start)
-        theta = self._first_guess(first_pass, free) if start is None else start
-        found = maximise_normal_tobit(first_pass, free, theta, self.encoder.outcome_origin)
-        if found is not None:
-            return Solution(found.theta, found.value, found.information, free)
-        objective: Any = self.objective(first_pass.batches, theta, first_pass.size)
+        if self._is_concave(first_pass):
+            theta = self._first_guess(first_pass, free) if start is None else start
+            found = maximise_concave(self.family.law, first_pass, free, theta, self.encoder.outcome_origin)
+            if found is not None:
+                return Solution(found.theta, found.value, found.information, free)
+        objective: Any = RowObjective(self.layout, first_pass.parts)
+        if self.has_fast_route:  # its first pass kept only the censored rows
+            objective = self.objective(first_pass.batches, theta, first_pass.size)
         return self.climb(objective, first_pass, free, start)
+
+    def _is_concave(self, first_pass: FirstPass) -> bool:
+        """Whether to try Olsen's parameters first."""
+        return False
 
     def least_squares_start(self, first_pass: FirstPass, free: Array) -> Array:
         """A skewed error's mean is not 0, so the intercept allows for it."""
@@ -146,7 +152,7 @@ class Location(Model):
             )
         if isinstance(best, NoMaximum):
             raise self.explain(best, theta, first_pass)
-        if (free & np.isinf(best.theta)).any():
+        if any_true(free & np.isinf(best.theta)):
             notes.append(
                 "The errors have tails no heavier than normal ones: df is infinite, and this is the normal fit."
             )
@@ -205,7 +211,8 @@ class Location(Model):
 
     def _watched(self, first_pass: FirstPass) -> Array:
         """The likelihood can level off as sigma runs to 0 in some rows or, under truncation, as their means run off."""
-        watched = np.zeros((self.layout.size, MIXTURES))
+        needs_rows = SCALE in self.encoder.designs or (self._truncated and not self.family.is_normal)
+        watched = np.zeros((self.layout.size, MIXTURES if needs_rows else 1))
         watched[self.layout[SCALE]] = _mixed_rows(first_pass, SCALE) if SCALE in self.encoder.designs else 1.0
         if self._truncated and not self.family.is_normal:
             watched[self.layout[MEAN]] = _mixed_rows(first_pass, MEAN) / np.exp(log_spread(first_pass))
@@ -230,7 +237,7 @@ class Location(Model):
 
     def escaped(self, spread: float, theta: Array) -> bool:
         least = max(spread - ROUNDING, math.log(RESOLUTION * abs(self.encoder.outcome_origin) + TINY))
-        return self.df_escaped(theta) or not least < theta[self.layout[SCALE].start] < spread + self._widest
+        return self.df_escaped(theta) or not least < theta.item(self.layout[SCALE].start) < spread + self._widest
 
     def explain(self, failure: NoMaximum, start: Array, first_pass: FirstPass) -> EstimationError:
         return explained(self, failure, start, first_pass, self._truncated)
@@ -288,8 +295,18 @@ class CensoredLocation(Location):
 
     @property
     def has_fast_route(self) -> bool:
-        is_plain = self.scalars == (SCALE,) and self.family.is_normal and not self._truncated
-        return is_plain and isinstance(self.encoder.rule, Censoring)
+        return self.family.is_normal and self._is_plain
+
+    @property
+    def _is_plain(self) -> bool:
+        return self.scalars == (SCALE,) and not self._truncated and isinstance(self.encoder.rule, Censoring)
+
+    def _is_concave(self, first_pass: FirstPass) -> bool:
+        """With other errors than normal ones, more rows gain more from threads and a sharpened subsample."""
+        if self.family.is_normal:
+            return self.has_fast_route
+        kind, is_small = self.family.kind, first_pass.rows <= ONE_BLOCK_ROWS
+        return is_small and self._is_plain and kind.is_log_concave and not (kind.follows_scale or self.ridge)
 
     def facts(self) -> dict[str, str]:
         truncation = self.encoder.rule.truncation

@@ -3,6 +3,7 @@
 A new model needs a `title` and `parts`. Everything else has a default, which suits a censored outcome.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -161,7 +162,7 @@ class Model(Predictive, ABC):
         """A mask of the parameters that the rows can tell apart, out of all or `among` some."""
         free = np.ones(self.layout.size, dtype=bool)
         for name in self.encoder.designs:
-            if name in first_pass.products:
+            if name in first_pass.products and (among is not None or first_pass.clear_factor(name) is None):
                 gram, place = first_pass.gram(name), self.layout[name]
                 variation = gram.diagonal() if among is None else np.where(among[place], gram.diagonal(), np.inf)
                 free[place] = independent_columns(gram, np.abs(variation))
@@ -193,7 +194,7 @@ class Model(Predictive, ABC):
         elif self.family.law.has_moment(3):  # with heavier tails, the residuals' variance is no guide to the law's
             variance /= self.family.law.variance
         if SCALE in layout.slices:
-            theta[layout[SCALE].start] = np.log(variance) / 2
+            theta[layout[SCALE].start] = math.log(variance) / 2
         return theta
 
     def all_parts(self, batches: Blocks[Batch]) -> Blocks[list[Part]]:

@@ -1,11 +1,14 @@
 """From a model's name, a formula and options to a `Model`."""
 
+import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import Any
 
 from latentreg.declaration import declared
 from latentreg.errors import DataError
+from latentreg.families.law import LAWS
 from latentreg.fitting.model import Model
 from latentreg.fitting.specification import Specification, column_option, parse_equation
 from latentreg.fitting.variance_options import VarianceChoice, sampling_of, variance_choice
@@ -20,6 +23,8 @@ from latentreg.sample.absorbed import Absorbed, AbsorbedFactor
 from latentreg.sample.sampling import Sampling
 from latentreg.tables.sources import attach_arrays
 from latentreg.tables.table import Source
+
+_WITHOUT_CODE = re.compile(r"[\w\s~+*:.|-]*")
 
 
 @dataclass(frozen=True)
@@ -41,10 +46,18 @@ class Request:
         known = declared(self.command).options
         return {name: value for name, value in self.options.items() if known[name].form.is_per_row}
 
+    @property
+    def names_only_columns(self) -> bool:
+        """Whether it has only names and numbers, and so no code that could read the calling program's variables."""
+        for value in self.options.values():
+            if not (value.isidentifier() if isinstance(value, str) else isinstance(value, (float, int))):
+                return False
+        return not self.expressions and _WITHOUT_CODE.fullmatch(self.formula) is not None
+
     def with_columns(self, source: Source) -> tuple["Request", Source]:
         """The source with a column for each array and expression among the options, and the request that names them."""
         per_row = self.per_row_options
-        if all(isinstance(value, float | int) for value in per_row.values()) and not self.expressions:
+        if all(isinstance(value, (float, int)) for value in per_row.values()) and not self.expressions:
             return self, source
         source, named = attach_arrays(source, per_row)
         # An offset belongs to its equation, where its variables can be set and varied like any others.
@@ -56,7 +69,23 @@ class Request:
 def specify(request: Request, columns: Collection[str]) -> tuple[Model, VarianceChoice]:
     declaration, options = declared(request.command), request.options
     declaration.check(options)
-    kind, sampling, offset = declaration.model_class, sampling_of(options, columns), _offset(request, columns)
+    if not request.names_only_columns:
+        return _specify(declaration.model_class, request, columns)
+    classes = declaration.model_class, LAWS.get(options.get("dist", "normal"))
+    return _specify_once(classes, request.command, request.formula, tuple(columns), **options)
+
+
+@lru_cache(maxsize=32, typed=True)
+def _specify_once(
+    classes: tuple[type[Model], type | None], command: str, formula: str, columns: tuple[str, ...], /, **options: Any
+) -> tuple[Model, VarianceChoice]:
+    """A loop of fits shares its model. The classes are in the key, since a program can define either again."""
+    return _specify(classes[0], Request(command, formula, options), dict.fromkeys(columns))
+
+
+def _specify(kind: type[Model], request: Request, columns: Collection[str]) -> tuple[Model, VarianceChoice]:
+    options = request.options
+    sampling, offset = sampling_of(options, columns), _offset(request, columns)
     formula = parse(request.formula, _columns_without_roles(request, columns, sampling, offset))
     if not 1 <= len(formula.left) <= len(kind.outcome_names):
         shape = f"{' + '.join(kind.outcome_names)} ~ x"

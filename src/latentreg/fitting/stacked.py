@@ -111,7 +111,7 @@ def _fit_wave(model: Model, choice: VarianceChoice, table: Table, wave: Groups) 
         count = RowCount.of(own, len(every) - 1, choice.small_sample, partial(float, found.leverage[g]))
         matrix = found.covariance[g] * count.inflation
         theta, covariance = count.apply(
-            model, found.theta[g], Covariance(matrix, "hessian", OBSERVED_INFORMATION, corrections=count.scaling)
+            model, found.theta[g], partial(Covariance, matrix, "hessian", OBSERVED_INFORMATION), count.scaling
         )
         estimates[wave[g][0]] = Estimate(
             theta=theta,

@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from latentreg.arrays import Array
+from latentreg.arrays import Array, all_true
 from latentreg.checks.limits import check_limits, implied_limits
 from latentreg.checks.unlimited import claims_nothing
 from latentreg.errors import DataError, EstimationError
@@ -181,7 +181,7 @@ def _checked_first_pass(model: Model, batches: Blocks[Batch]) -> FirstPass:
     for name, design in model.encoder.designs.items():
         if not design.width:
             raise DataError(f"The {model.label(name)} equation has no terms. Write 1 for an intercept alone.")
-        if name in first_pass.products and not np.isfinite(first_pass.products[name].diagonal()).all():
+        if name in first_pass.products and not all_true(np.isfinite(first_pass.products[name].diagonal())):
             raise DataError(f"The squares of some values in the {model.label(name)} equation overflow. Rescale them.")
     if first_pass.counts.total < model.fewest_rows:
         raise EstimationError(
@@ -221,7 +221,7 @@ def _explained_variance(model: Model, first_pass: FirstPass, theta: Array) -> fl
     if totals is None:  # they are the intercept's cross-products
         slopes[0], totals = 0, as_dense(gram[:1])[0]
         weight = totals[0]
-    return float(slopes @ (gram @ slopes) / weight - (slopes @ totals / weight) ** 2)
+    return float(slopes.dot(gram.dot(slopes)) / weight - (slopes.dot(totals) / weight) ** 2)
 
 
 def _typical_sigma(model: Model, first_pass: FirstPass, theta: Array) -> float:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from latentreg.arrays import Array
+from latentreg.arrays import Array, all_true, any_true
 from latentreg.errors import listing
 from latentreg.fitting.estimate import BlindSpots
 from latentreg.fitting.model import Model
@@ -22,7 +22,7 @@ def find_undetermined(
     """
     blind_spots: dict[str, BlindSpots] = {}
     unbounded = np.zeros(model.layout.size, dtype=bool)
-    if free.all():
+    if all_true(free):
         return blind_spots, unbounded
     for name, design in model.encoder.designs.items():
         place = model.layout[name]
@@ -59,10 +59,10 @@ def _named(model: Model, mask: Array) -> list[str]:
 def notes_on_terms(model: Model, rows: int, omitted: Array, unbounded: Array) -> list[str]:
     """`rows` were left out, because the unbounded terms predict them perfectly."""
     notes = []
-    if omitted.any():
+    if any_true(omitted):
         others = "the absorbed effects and earlier terms" if model.absorbed else "earlier terms"
         notes.append(f"Omitted as constant or collinear with {others}: {listing(_named(model, omitted), 12)}.")
-    if unbounded.any():
+    if any_true(unbounded):
         note = (
             f"Unbounded, so given no estimate: {listing(_named(model, unbounded), 12)}. The rows that they single out "
             "are all censored on one side, or all selected alike."

@@ -123,7 +123,7 @@ class Parameters:
             if design.origin is not None:
                 intercept, place = -design.origin, layout[name]
                 intercept[0] = 1
-                diagonal[place.start] = intercept @ matrix[place, place] @ intercept  # dot would copy the block
+                diagonal[place.start] = intercept.dot(matrix[place])[place].dot(intercept)  # no block is copied
         return np.asarray(diagonal[self.positions])
 
     def _auxiliary(self, theta: Array) -> tuple[dict[tuple[str, str], float], Array]:

@@ -11,6 +11,6 @@ from latentreg.tables.table import Source
 
 def open_source(data: Any, wanted: Collection[str]) -> Source:
     """`wanted` holds every name that might be a needed column, so that a file need not be read whole."""
-    if isinstance(data, str | os.PathLike):
+    if isinstance(data, (str, os.PathLike)):
         data = File(data)
     return data.read(wanted) if isinstance(data, File) else table_source(data, wanted)

@@ -61,11 +61,18 @@ def log_tail(law: Law, z: PerRow, hessian: bool) -> tuple[PerRow, PerRow, PerRow
 
 def exact_or_beyond(law: Law, recorded: Outcome, mu: PerRow, log_sigma: PerRow, hessian: bool) -> Derivatives:
     """As `exact` where side is 0. Elsewhere the log chance of lying above (1) or below (-1) the point."""
-    rate = np.exp(-log_sigma)
+    rate, is_exact = np.exp(-log_sigma), recorded.open_ends.is_closed
     z = (recorded.point - mu) * rate
+    value, slope, curvature = density_or_tail(law, recorded, z, hessian)
+    terms = _of_standardised(value - is_exact * log_sigma, slope, curvature, z, rate)
+    terms.first[SCALE] -= is_exact
+    return terms
+
+
+def density_or_tail(law: Law, recorded: Outcome, z: Array, hessian: bool) -> tuple[Array, Array, Array | None]:
+    """log f(z), or in a censored row the log of its tail, with the derivatives in z."""
     value, slope, curvature = law.density(z)
-    value = value - log_sigma
-    censored, signs, is_exact = recorded.open_ends
+    censored, signs, _ = recorded.open_ends
     if hessian and not isinstance(curvature, np.ndarray):
         curvature = np.full(z.shape, curvature)
     # The lower tail of Z is the upper tail of -Z. A symmetric law serves both sides in one call.
@@ -80,9 +87,7 @@ def exact_or_beyond(law: Law, recorded: Outcome, mu: PerRow, log_sigma: PerRow, 
         slope[at] = sign * tail_slope
         if hessian:
             curvature[at] = tail_curvature
-    terms = _of_standardised(value, slope, curvature if hessian else None, z, rate)
-    terms.first[SCALE] -= is_exact
-    return terms
+    return value, slope, curvature if hessian else None
 
 
 def between(law: Law, lower: PerRow, upper: PerRow, mu: PerRow, log_sigma: PerRow, hessian: bool) -> Derivatives:

@@ -35,8 +35,9 @@ class Outcome:
     def open_ends(self) -> OpenEnds:
         """For a `side` in each row. They are found once, and serve every step of a search."""
         if self._open_ends is None:
-            (rows,) = (self.side != 0).nonzero()
-            self._open_ends = OpenEnds(rows, self.side[rows].astype(float), (self.side == 0).astype(float))
+            is_closed = self.side == 0
+            (rows,) = (~is_closed).nonzero()
+            self._open_ends = OpenEnds(rows, self.side[rows].astype(float), is_closed.astype(float))
         return self._open_ends
 
     @property

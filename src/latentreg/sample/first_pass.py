@@ -1,18 +1,19 @@
 """The first pass over the rows: counts and cross-products, which settle the rank and give starting values."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial, reduce
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from latentreg.arrays import Array, DenseOrSparse, PerRow
+from latentreg.arrays import Array, DenseOrSparse, PerRow, all_true, any_true
 from latentreg.likelihoods.selection import INDEX
 from latentreg.sample.batch import Batch
 from latentreg.solve.blocks import Blocks, LocalBlocks, add
-from latentreg.solve.linalg import Cholesky, as_dense, submatrix
+from latentreg.solve.linalg import SUSPECT, Cholesky, as_dense, is_dense, submatrix
 from latentreg.solve.objective import Part, Rows
 
 
@@ -70,7 +71,7 @@ class Summary:
             return float(weights @ mask) if weighted and weights is not None else int(np.count_nonzero(mask))
 
         inexact = (recorded.side < 0, recorded.side > 0, recorded.is_bracketed)
-        left, right, bracketed = (total(mask, frequency) for mask in inexact)
+        left, right, bracketed = [total(mask, frequency) for mask in inexact]
         inexact_weight = left + right + bracketed if weights is None else sum(total(mask, True) for mask in inexact)
         summary = cls(rows.count, observations, left, right, bracketed, 0, weight, weight - inexact_weight)
         if logged:  # d log(y) / dy = 1 / y, for each exact row
@@ -93,8 +94,7 @@ class Summary:
 Summarise = Callable[[Rows], tuple[Summary, list[Part]]]
 
 
-@dataclass(frozen=True)
-class LeastSquares:
+class LeastSquares(NamedTuple):
     coefficients: Array
     residual_squares: float
     total_squares: float  # about the target's origin
@@ -107,14 +107,21 @@ class FirstPass:
         self, batches: Blocks[Batch], summarise: Summarise, parts: Callable[[Rows], list[Part]], keep: bool
     ) -> None:
         self.batches = batches
+        self._factors: dict[str, Cholesky | None] = {}
         self._solved: dict[tuple[str, bytes], LeastSquares] = {}
-        if keep:
-            summaries = batches.map(partial(_summarise, summarise, True)).cached()
-            self.sums: Summary = summaries.sum(itemgetter(0))
-            self.parts: Blocks[list[Part]] = summaries.map(itemgetter(1))
-        else:
+        self.sums: Summary
+        self.parts: Blocks[list[Part]]
+        if not keep:
             self.sums = batches.sum(partial(_summarise, summarise, False))[0]
             self.parts = batches.map(partial(parts_of, parts))
+        elif isinstance(batches, LocalBlocks):
+            of_blocks, kept = zip(*batches.map(partial(_summarise, summarise, True)).collect(), strict=True)
+            self.sums = reduce(add, of_blocks)
+            rows = sum(part.rows.count for block in kept for part in block)
+            self.parts = LocalBlocks(kept, rows)  # threads pay only for the rows that were kept
+        else:
+            summaries = batches.map(partial(_summarise, summarise, True)).cached()
+            self.sums, self.parts = summaries.sum(itemgetter(0)), summaries.map(itemgetter(1))
         sums = self.sums
         self.rows, self.size, self.exact_weight, self.products = (
             sums.rows,
@@ -123,9 +130,6 @@ class FirstPass:
             sums.products,
         )
         self.counts = sums.counts
-        if isinstance(self.parts, LocalBlocks) and keep:  # threads pay only for the rows that were kept
-            kept = self.parts.collect() if len(self.parts.items) == 1 else [item[1] for item in self.parts.items]
-            self.parts = LocalBlocks(kept, sum(part.rows.count for block in kept for part in block))
 
     @property
     def outcome_weight(self) -> float:
@@ -136,18 +140,29 @@ class FirstPass:
         """X'WX."""
         return self.products[equation][:-1, :-1]
 
+    def clear_factor(self, equation: str) -> Cholesky | None:
+        """The factorisation of a dense X'WX that is nowhere near singular, as most are. None for any other."""
+        if equation not in self._factors:
+            gram, self._factors[equation] = self.gram(equation), None
+            with suppress(np.linalg.LinAlgError):
+                if is_dense(gram) and len(gram) and (factor := Cholesky(gram)).least_pivot() > SUSPECT:
+                    self._factors[equation] = factor
+        return self._factors[equation]
+
     def least_squares(self, equation: str, free: Array) -> LeastSquares:
         if (key := (equation, free.tobytes())) not in self._solved:
-            self._solved[key] = self._least_squares(self.products[equation], free)
+            self._solved[key] = self._least_squares(equation, free)
         return self._solved[key]
 
-    @staticmethod
-    def _least_squares(augmented: DenseOrSparse, free: Array) -> LeastSquares:
-        moments = as_dense(augmented[-1:])[0]
-        coefficients = np.zeros(len(free))
-        if np.count_nonzero(free):
-            coefficients[free] = Cholesky(submatrix(augmented[:-1, :-1], free)).solve(moments[:-1][free])
-        return LeastSquares(coefficients, max(moments[-1] - coefficients @ moments[:-1], 0.0), moments[-1])
+    def _least_squares(self, equation: str, free: Array) -> LeastSquares:
+        moments = as_dense(self.products[equation][-1:])[0]
+        if all_true(free) and (factor := self.clear_factor(equation)) is not None:
+            coefficients = factor.solve(moments[:-1])
+        else:
+            coefficients = np.zeros(len(free))
+            if any_true(free):
+                coefficients[free] = Cholesky(submatrix(self.gram(equation), free)).solve(moments[:-1][free])
+        return LeastSquares(coefficients, max(moments[-1] - coefficients.dot(moments[:-1]), 0.0), moments[-1])
 
 
 def parts_of(split: Callable[[Rows], list[Part]], batch: Batch) -> list[Part]:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from numbers import Real
 from typing import Any
 
@@ -58,7 +59,7 @@ class Limits:
     def __getitem__(self, side: int) -> Limit:
         return self.left if side == LEFT else self.right
 
-    @property
+    @cached_property
     def columns(self) -> tuple[str, ...]:
         own = tuple(limit for limit in (self.left, self.right) if isinstance(limit, str))
         return own if self.truncation is None else (*own, *self.truncation.columns)

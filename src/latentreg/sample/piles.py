@@ -78,7 +78,8 @@ class Ties:
     def of_sorted(cls, ordered: Array, weights: Array | None = None) -> "Ties":
         if not len(ordered):
             return cls(ordered, np.zeros(0, dtype=int))
-        edges = np.ones(len(ordered) + 1, dtype=bool)
+        edges = np.empty(len(ordered) + 1, dtype=bool)
+        edges[0] = edges[-1] = True
         np.greater(ordered[1:] - ordered[:-1], NOISE * spread(ordered), out=edges[1:-1])
         (starts,) = edges.nonzero()
         sizes = starts[1:] - starts[:-1]

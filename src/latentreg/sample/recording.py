@@ -236,7 +236,7 @@ class Censoring(Rule):
                 continue
             if direction == RIGHT and np.count_nonzero(side) and (both := censored & (side != 0)).any():
                 raise DataError(f"The outcome is censored on both sides in {table.row(both)}.")
-            side += censored.view(np.int8) * np.int8(direction)
+            side += censored.view(np.int8) if direction == RIGHT else -censored.view(np.int8)
             if limit is not None:
                 at_limit = censored & np.isfinite(limit) if isinstance(limit, np.ndarray) else censored
                 if marks is not None:  # "<0.5" has a limit of its own

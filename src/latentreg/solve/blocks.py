@@ -86,6 +86,8 @@ class LocalBlocks(Blocks[T]):
         return total
 
     def collect(self) -> list[T]:
+        if self._steps and len(self.items) == 1:
+            return [run_steps(self._steps, self.items[0])]
         return list(self._results() if self._steps else self.items)
 
     def cached(self) -> "LocalBlocks[T]":

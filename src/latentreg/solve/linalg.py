@@ -8,12 +8,14 @@ import numpy as np
 from scipy import sparse
 from scipy.linalg import lapack
 
-from latentreg.arrays import Array, DenseOrSparse
+from latentreg.arrays import Array, DenseOrSparse, all_true
 
 # A column is collinear when the earlier ones leave less than this share of its variation. Cross-products carry
 # 16 digits, so a column that passes still has about five good digits in its standard error.
 COLLINEAR = 1e-11
+SUSPECT = 1e-9  # a column with less than this share of its variation to itself gets a closer look
 FLATTEST = 1e-12  # of the largest curvature: a flatter direction counts as this, which keeps its step finite
+LOWER = 1  # the triangle that LAPACK uses. Its wrappers take an argument sooner by place than by name
 NO_PART = 1e-7  # a column with less than this share in a dependency is there only through rounding
 
 
@@ -33,7 +35,7 @@ def weighted_gram(columns: DenseOrSparse, weights: Array) -> Array:
 
 def submatrix(matrix: DenseOrSparse, keep: Array) -> DenseOrSparse:
     """The rows and columns where the mask `keep` is true."""
-    if np.count_nonzero(keep) == len(keep):
+    if all_true(keep):
         return matrix
     (kept,) = keep.nonzero()
     return matrix.take(kept, 0).take(kept, 1) if is_dense(matrix) else matrix[kept][:, kept]
@@ -74,20 +76,21 @@ class Cholesky:
             chosen = _diagonal_block(matrix)
             self._absorbed, self._rest = np.flatnonzero(chosen), np.flatnonzero(~chosen)
             self._diagonal, self._solved, matrix = _eliminate(matrix, self._absorbed, self._rest)
-        self._factor, failed = lapack.dpotrf(matrix, lower=True)
+        self._factor, failed = lapack.dpotrf(matrix, LOWER)
         if failed or not self._factor[-1, -1] < np.inf:
             raise np.linalg.LinAlgError
         self._dense_diagonal = matrix.diagonal()
 
     def least_pivot(self) -> float:
         """The least share of a column's variation that earlier columns leave unexplained."""
-        return float((self._factor.diagonal() ** 2 / self._dense_diagonal).min())
+        pivots = self._factor.diagonal()
+        return float(min((pivots * pivots / self._dense_diagonal).tolist()))
 
     def solve(self, right: Array) -> Array:
         if self._absorbed is None:
-            return np.asarray(lapack.dpotrs(self._factor, right, lower=True)[0])
+            return np.asarray(lapack.dpotrs(self._factor, right, LOWER)[0])
         absorbed = right[self._absorbed]
-        rest = lapack.dpotrs(self._factor, right[self._rest] - self._solved.T @ absorbed, lower=True)[0]
+        rest = lapack.dpotrs(self._factor, right[self._rest] - self._solved.T @ absorbed, LOWER)[0]
         absorbed /= self._diagonal.reshape((-1,) + (1,) * (right.ndim - 1))
         absorbed -= self._solved @ rest
         solution = np.empty(right.shape)
@@ -101,7 +104,7 @@ class Cholesky:
         border = np.zeros((self.size, len(self._rest)))
         border[self._absorbed] = -as_dense(self._solved)
         border[self._rest, np.arange(len(self._rest))] = 1
-        inverse: Array = border @ lapack.dpotrs(self._factor, border.T, lower=True)[0]
+        inverse: Array = border @ lapack.dpotrs(self._factor, border.T, LOWER)[0]
         inverse[self._absorbed, self._absorbed] += 1 / self._diagonal
         return inverse
 
@@ -139,9 +142,9 @@ def independent_columns(gram: DenseOrSparse, variation: Array | None = None, tol
         complement = _eliminate(gram, np.flatnonzero(chosen & keep), rest)[2]
         keep[rest] = independent_columns(complement, least[rest] / tolerance, tolerance)
         return np.asarray(keep)
-    factor, failed = lapack.dpotrf(gram, lower=True)
+    factor, failed = lapack.dpotrf(gram, LOWER)
     keep = factor.diagonal() ** 2 > least
-    if not failed and np.count_nonzero(keep) == len(keep):
+    if not failed and all_true(keep):
         return np.asarray(keep)
     factor = np.zeros(gram.shape)
     for column in range(len(gram)):

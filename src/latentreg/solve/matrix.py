@@ -1,6 +1,6 @@
 """One block of a design matrix. Numeric columns are dense, and factors with many levels stay as codes.
 
-Products call `np.dot`, not `@`: matmul keeps the interpreter lock when its result is small.
+Products call `dot`, not `@`: matmul keeps the interpreter lock when its result is small.
 """
 
 from collections.abc import Sequence
@@ -85,7 +85,7 @@ class Matrix:
     def dot(self, coefficients: Array) -> Array:
         """X b. A direction among the coefficients may go on, past `width`, with one among the absorbed effects."""
         own = coefficients[: self.width] if self.positions is None else coefficients[self.positions]
-        product: Array = np.dot(own, self.dense)
+        product: Array = own.dot(self.dense)
         if self.absorbed is not None and len(coefficients) > self.width:
             product += self.absorbed @ coefficients[self.width :]
         for factor in self.indicators:
@@ -108,7 +108,7 @@ class Matrix:
 
     def total(self, weights: Array) -> Array:
         """X' w."""
-        dense_total: Array = np.dot(self.dense, weights)
+        dense_total: Array = self.dense.dot(weights)
         if self.positions is None:
             return dense_total
         total = np.zeros(self.width)
@@ -143,9 +143,9 @@ class Matrix:
 
     def _dense_cross(self, other: "Matrix", weights: Array | None) -> DenseOrSparse:
         if weights is None:
-            return np.dot(self.dense, other.dense.T)
+            return self.dense.dot(other.dense.T)
         if self.dense.size <= SYMMETRIC_CELLS:
-            return np.dot(self.dense * weights, other.dense.T)
+            return (self.dense * weights).dot(other.dense.T)
         if other is self:
             # With weights of one sign, BLAS can use the symmetric product, which is half the work.
             sign = -1.0 if weights.max() <= 0 else 1.0 if weights.min() >= 0 else 0.0

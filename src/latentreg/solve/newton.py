@@ -242,7 +242,7 @@ class Search:
         """Shorten the step until it gains enough."""
 
         def attempt(length: float) -> tuple[float, tuple[Array, Evaluation]]:
-            moved = theta + length * step
+            moved = theta + (step if length == 1 else length * step)
             trial = objective(moved, hessian or length < 1)
             return trial.value if math.isfinite(trial.gradient.dot(step)) else math.nan, (moved, trial)
 
@@ -255,7 +255,8 @@ class Search:
         return LONGEST_LOG_STEP / max(self._logarithmic_size(step), LONGEST_LOG_STEP)
 
     def _logarithmic_size(self, step: Array) -> float:
-        return 0.0 if self.logarithmic is None else max(map(abs, step[self.logarithmic].tolist()), default=0.0)
+        places = () if self.logarithmic is None else self.logarithmic.nonzero()[0].tolist()
+        return max([0.0, *(abs(step.item(place)) for place in places)])
 
     # The end of a climb
 
@@ -292,8 +293,8 @@ class Search:
         if self.watched is None or self._is_rough or self.constraint is not None:
             return
         watched = self.watched[self.free]
-        variances = (solver.solve(watched) * watched).sum(axis=0)
-        variance = variances.max()
+        variances = solver.solve(watched).T.dot(watched).diagonal()
+        variance = max(variances.tolist())
         if variance * self.size < SUSPECT_VARIANCE:
             return
         suspect = self.watched[:, variances.argmax()]

@@ -16,6 +16,6 @@ def probit_sums(design: Matrix, sign: PerRow, weights: Array | None, phi: Array,
     is_per_row = isinstance(sign, np.ndarray)
     against = design.dot(-phi) * sign if is_per_row else design.dot(phi * -sign)
     logs, hazard = NORMAL.tail(against)
-    value, slope = (logs.sum(), hazard) if weights is None else (np.dot(logs, weights), hazard * weights)
+    value, slope = (np.add.reduce(logs), hazard) if weights is None else (logs.dot(weights), hazard * weights)
     gradient = design.total(slope * sign) if is_per_row else design.total(slope) * sign
     return value, gradient, design.cross(design, slope * (hazard - against)) if hessian else None

@@ -9,10 +9,10 @@ import pandas as pd
 from latentreg.arrays import Array
 from latentreg.errors import DataError
 from latentreg.solve.blocks import in_parallel
-from latentreg.tables.table import EVERY_COLUMN, Store, Table, store_by_position, store_of_frame
+from latentreg.tables.table import EVERY_COLUMN, Store, Table, column_names, store_by_position, store_of_frame
 
 COPIED_FRAME_CELLS = 1_000_000  # copying more would show in the time of a fit
-_MANY_COLUMNS, _FEW_CELLS = 10, 60_000
+_FEW_CELLS = 60_000
 _CHECKED_ROWS = 32_768  # at a time, so that a row-major table stays in the cache from one column to the next
 
 
@@ -28,18 +28,15 @@ def snapshot(frame: pd.DataFrame, wanted: Collection[str]) -> Table:
 
 def _copied_at_once(frame: pd.DataFrame) -> Store | None:
     """A small table of plain numbers, which pandas copies whole sooner than it hands over its columns one by one."""
-    rows, columns = frame.shape
-    if columns < _MANY_COLUMNS or not 0 < rows * columns <= _FEW_CELLS:
+    if not 0 < (rows := len(frame.index)) * len(frame.columns) <= _FEW_CELLS:
         return None
-    kinds = frame.dtypes.tolist()
+    kinds = frame.dtypes.values.tolist()
     if not all(isinstance(kind, np.dtype) and kind.isnative and _is_plain_number(kind) for kind in set(kinds)):
         return None
     cells = frame.to_numpy(float, copy=True).T
     if any(kind.kind in "iu" for kind in set(kinds)) and np.count_nonzero(np.abs(cells) >= 2**53):
         return None  # floats would merge such ids
-    return store_by_position(
-        lambda at: cells[at].astype(kinds[at], copy=False), frame.columns.tolist(), rows, frame.index
-    )
+    return store_by_position(lambda at: cells[at].astype(kinds[at], copy=False), column_names(frame), rows, frame.index)
 
 
 def has_copy_on_write() -> bool:

@@ -77,7 +77,7 @@ class Store:
     def __getitem__(self, name: str) -> Stored:
         if name not in self.converted:
             values = self.fetch(name)
-            self.converted[name] = values if isinstance(values, Labels | Sliced) else from_values(values, name)
+            self.converted[name] = values if isinstance(values, (Labels, Sliced)) else from_values(values, name)
         return self.converted[name]
 
     def check_unchanged(self) -> None:
@@ -103,8 +103,12 @@ def store_by_position(column_at: Callable[[int], Any], names: Iterable[Any], len
     return Store(fetch, places.keys(), length, index)
 
 
+def column_names(frame: pd.DataFrame) -> list[Any]:
+    return list(np.asarray(frame.columns, dtype=object))
+
+
 def store_of_frame(frame: pd.DataFrame) -> Store:
-    names, frame = np.asarray(frame.columns, dtype=object).tolist(), frame.copy(deep=False)
+    names, frame = column_names(frame), frame.copy(deep=False)
     frame.columns = pd.RangeIndex(len(names))  # pandas finds a column by number in half the time
     return store_by_position(frame.__getitem__, names, len(frame), frame.index)
 

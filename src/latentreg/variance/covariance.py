@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import special
 
-from latentreg.arrays import Array, DenseOrSparse, PerRow
+from latentreg.arrays import Array, DenseOrSparse, PerRow, all_true
 from latentreg.errors import DataError
 from latentreg.solve.linalg import Cholesky, as_dense, is_dense, submatrix
 
@@ -41,7 +41,7 @@ def _quadratic_forms(gradients: DenseOrSparse, matrix: Array) -> Array:
 
 def over_all_parameters(matrix: Array, free: Array) -> Array:
     """A matrix of the free parameters, with zeros for the others."""
-    if free.all():
+    if all_true(free):
         return matrix
     whole = np.zeros((len(free),) * 2)
     whole[np.ix_(free, free)] = matrix
@@ -113,7 +113,8 @@ class Covariance:
         variances = forms(self.matrix) + more_variance
         if self.unseen is not None:
             variances[self.unseen.dominates(forms, more_variance)] = np.nan
-        return np.asarray(np.sqrt(np.where(variances > 0, variances, np.nan)))
+        variances[variances <= 0] = np.nan
+        return np.asarray(np.sqrt(variances))
 
     def degrees_of_freedom(self, forms: Forms) -> PerRow:
         if self.between is None:

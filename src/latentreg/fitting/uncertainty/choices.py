@@ -91,10 +91,10 @@ class _Job:
         if unseen is not None:
             description += f"; none for what rests on one {'cluster' if self._sampling.units else 'row'}"
         if len(matrix) < LARGEST_SYMMETRISED:
-            matrix = (matrix + matrix.T) / 2
+            matrix = (matrix + matrix.T) * 0.5
         matrix = over_all_parameters(matrix, self.solution.free)
-        covariance = Covariance(matrix, self.choice.kind, description, df, corrections=corrections, unseen=unseen)
-        return Uncertainty(*self.rows.apply(self.model, self.solution.theta, covariance))
+        covariance = partial(Covariance, matrix, self.choice.kind, description, unseen=unseen)
+        return Uncertainty(*self.rows.apply(self.model, self.solution.theta, covariance, corrections, df))
 
     def _scaled_for_few_rows(self, matrix: Array) -> list[str]:
         """Multiply by n / (n - k) in place, where that applies, and say so."""

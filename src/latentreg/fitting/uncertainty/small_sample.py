@@ -5,9 +5,8 @@ In least squares both come from n - k. Here n counts the rows that show the erro
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -32,8 +31,7 @@ def informative_rows(counts: Counts) -> int:
     return counts.exact + counts.bracketed + min(counts.left, counts.right)
 
 
-@dataclass(frozen=True)
-class RowCount:
+class RowCount(NamedTuple):
     """The n and k of a fit."""
 
     informative: float
@@ -73,13 +71,20 @@ class RowCount:
         """That factor in words."""
         return ["variances times n / (n - k)"] if self.corrected else []
 
-    def apply(self, model: Model, maximum: Array, covariance: Covariance) -> tuple[Array, Covariance]:
-        """The estimates to report, and their covariance with its degrees of freedom.
+    def apply(
+        self,
+        model: Model,
+        maximum: Array,
+        covariance: Callable[..., Covariance],
+        corrections: list[str],
+        df: float = np.inf,
+    ) -> tuple[Array, Covariance]:
+        """The estimates to report, and their covariance, whose other fields `covariance` knows. `df` are the design's.
 
         With a few rows to each fixed effect, sigma stays too small however many rows there are, and so is corrected.
         Otherwise its bias is well within its error, and only its interval allows for it.
         """
-        shortfalls, corrections, theta = {}, covariance.corrections, maximum
+        shortfalls, theta = {}, maximum
         if self.corrected and model.has_sigma:
             at, shortfall = model.layout[SCALE].start, math.log(self.inflation) / 2
             if model.encoder.designs[MEAN].fixed_effects.any():
@@ -87,12 +92,11 @@ class RowCount:
                 theta[at] += shortfall
             else:
                 shortfalls = {at: shortfall}
-        return theta, replace(
-            covariance,
-            df=min(self.df, covariance.df) if self.uses_t else np.inf,
+        return theta, covariance(
+            df=min(self.df, df) if self.uses_t else np.inf,
             fitted_df=self.fitted,
             informative_share=max(self.informative, 1) / self.total,
-            from_design=covariance.df <= self.df,
+            from_design=df <= self.df,
             corrections=corrections,
             shortfalls=shortfalls,
         )
@@ -109,7 +113,7 @@ def count_rows(model: Model, first_pass: FirstPass, solution: Solution, small_sa
         return _trace_of_ratio(submatrix(of_exact, columns), submatrix(whole, columns))
 
     count = RowCount.of(model.fewest_informative(first_pass), coefficients, small_sample, leverage)
-    return count if model.has_likelihood else replace(count, corrected=False)
+    return count if model.has_likelihood else count._replace(corrected=False)
 
 
 def _trace_of_ratio(part: DenseOrSparse, whole: DenseOrSparse) -> float:

@@ -1,15 +1,18 @@
-"""A fit's way to `NormalTobit`: the rows that it needs, and the checks that it has kept enough digits."""
+"""A fit's way to Olsen's parameters: the rows that they need, and the checks that they have kept enough digits."""
 
 import numpy as np
 
-from latentreg.arrays import Array
+from latentreg.arrays import Array, any_true
+from latentreg.families.law import Law
+from latentreg.families.laws import NORMAL
 from latentreg.likelihoods.location_scale import MEAN
 from latentreg.likelihoods.outcome import Outcome, taken
 from latentreg.likelihoods.selection import INDEX, probit
 from latentreg.sample.first_pass import FirstPass
 from latentreg.solve.newton import Maximum, NoMaximum, Search
 from latentreg.solve.normal_tobit import NormalTobit
-from latentreg.solve.objective import Layout, Part, RowObjective, Rows
+from latentreg.solve.objective import Layout, Objective, Part, RowObjective, Rows
+from latentreg.solve.olsen import OlsenLikelihood, maximise_in_olsens
 
 LEAST_EXACT_SHARE = 1e-6  # of a column's variation, in the exact rows
 LEAST_RESIDUAL_SHARE = 1e-7  # the residual sum of squares, against the terms of which it is the difference
@@ -28,23 +31,31 @@ def one_sided_parts(origin: float, rows: Rows) -> list[Part]:
     return [Part(probit, Rows(len(chosen), {INDEX: design}, recorded, taken(rows.weights, chosen)))]
 
 
-def maximise_normal_tobit(first_pass: FirstPass, free: Array, start: Array, origin: float) -> Maximum | None:
+def maximise_concave(law: Law, first_pass: FirstPass, free: Array, start: Array, origin: float) -> Maximum | None:
     """None where cross-products have lost too many digits, or the search fails: the general route then decides."""
     whole = first_pass.products[MEAN]
     exact = whole - first_pass.sums.censored_products if first_pass.sums.censored_products is not None else whole
-    variation, of_exact = whole.diagonal(), exact.diagonal()
-    if (free & (of_exact < LEAST_EXACT_SHARE * variation)).any():
+    variation = whole.diagonal()
+    if any_true(free & (exact.diagonal() < LEAST_EXACT_SHARE * variation)):
         return None
-    objective = NormalTobit(exact, first_pass.exact_weight, RowObjective(Layout({INDEX: len(free)}), first_pass.parts))
+    objective: Objective
+    if law is NORMAL:
+        objective = NormalTobit(
+            exact, first_pass.exact_weight, RowObjective(Layout({INDEX: len(free)}), first_pass.parts)
+        )
+        pilot = objective.pilot(first_pass.rows * (1 - first_pass.counts.exact / first_pass.counts.total))
+    else:
+        rows = Rows.concatenate([part.rows for block in first_pass.parts.collect() for part in block])
+        columns = rows.designs[MEAN].with_column(rows.recorded.point, origin)
+        objective, pilot = OlsenLikelihood(law, columns, rows.recorded, rows.weights, first_pass.exact_weight), None
     shifted = start.copy()
     shifted[0] -= origin
-    censored_rows = first_pass.rows * (1 - first_pass.counts.exact / first_pass.counts.total)
     try:
-        found = objective.maximise(shifted, Search(free, first_pass.size, iterations=FAST_ITERATIONS), censored_rows)
+        found = maximise_in_olsens(Search(free, first_pass.size, iterations=FAST_ITERATIONS), objective, pilot, shifted)
     except NoMaximum:
         return None
     # The residual sum of squares is a difference of terms as large as this.
-    gross = variation[-1] + variation[:-1] @ found.theta[:-1] ** 2
+    gross = variation[-1] + variation[:-1].dot(found.theta[:-1] ** 2)
     if not np.exp(2 * found.theta[-1]) * first_pass.size > LEAST_RESIDUAL_SHARE * gross:
         return None
     found.theta[0] += origin
