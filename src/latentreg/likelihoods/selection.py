@@ -1,6 +1,7 @@
 """Likelihoods with a probit equation: the probit itself, Heckman's second step, and the two-part model."""
 
 from dataclasses import dataclass
+from itertools import combinations_with_replacement
 
 from latentreg.arrays import PerRow
 from latentreg.families.laws import NORMAL
@@ -32,7 +33,8 @@ def mills_regression(predictors: Predictors, recorded: Outcome, hessian: bool) -
     mills = NORMAL.tail(-index)[1]
     residual = recorded.point - predictors[MEAN] - predictors[LAMBDA] * mills
     slopes = {INDEX: -predictors[LAMBDA] * mills * (mills + index), LAMBDA: mills, MEAN: 1.0}
-    second = {(one, other): -slopes[one] * slopes[other] for one in slopes for other in slopes if one <= other}
+    pairs = combinations_with_replacement(slopes, 2) if hessian else ()
+    second = {(one, other): -slopes[one] * slopes[other] for one, other in pairs}
     return Derivatives(-0.5 * residual**2, {name: residual * slope for name, slope in slopes.items()}, second)
 
 

@@ -77,7 +77,7 @@ class Heckman(SelectionFamily):
         widths = {name: design.width for name, design in self.encoder.designs.items()}
         layout = Layout(widths, (*self.scalars[:-1], LAMBDA))
         parts = self.all_parts(first_pass.batches)
-        second = mills_step(layout, parts, first_pass, free, start * layout.mask(INDEX, MEAN))
+        second = mills_step(layout, self._columns, parts, first_pass, free, start * layout.mask(INDEX, MEAN))
         theta, sigma = second.theta, np.sqrt(second.variance)
         theta[layout[SCALE].start] = np.log(sigma)
         theta[layout[LAMBDA]] = np.arctanh(np.clip(second.slope / sigma, -LARGEST_START_RHO, LARGEST_START_RHO))

@@ -16,7 +16,7 @@ from latentreg.likelihoods.outcome import Outcome
 from latentreg.likelihoods.selection import INDEX, LAMBDA, RHO, mills_regression, probit
 from latentreg.models.selection.heckman import Heckman
 from latentreg.models.selection.mills_step import mills_step
-from latentreg.sample.first_pass import FirstPass
+from latentreg.sample.first_pass import FirstPass, Summary
 from latentreg.solve.linalg import as_dense
 from latentreg.solve.objective import Part, RowObjective, Rows
 from latentreg.solve.two_step import BothSteps, TwoStepBread
@@ -59,7 +59,11 @@ class HeckmanTwoStep(Heckman):
         return {**predictors, RHO: np.arctanh(np.clip(self.rho(predictors), -LARGEST_RHO, LARGEST_RHO))}
 
     # It has no rho to keep from the edge, and no use for the likelihood's fast route.
-    search, first_pass, summarise = Model.search, Model.first_pass, Model.summarise
+    search, first_pass = Model.search, Model.first_pass
+
+    def summarise(self, rows: Rows) -> tuple[Summary, list[Part]]:
+        """Columns that both equations have are multiplied once."""
+        return super().summarise(rows)[0], self.parts(rows)
 
     def checked(self) -> "HeckmanTwoStep":
         if self.rule.hides_values:
@@ -73,7 +77,7 @@ class HeckmanTwoStep(Heckman):
         first = selection_alone(self.encoder, objective, first_pass, free, start)
         early, late = free & layout.mask(INDEX), free & layout.mask(MEAN, LAMBDA)
         without_ratio = first.theta + self.least_squares_start(first_pass, free) * layout.mask(MEAN)
-        second = mills_step(layout, first_pass.parts, first_pass, free, without_ratio)
+        second = mills_step(layout, self._columns, first_pass.parts, first_pass, free, without_ratio)
         theta, variance, notes = second.theta, second.variance, self.notes()
         if second.slope**2 > variance:
             notes.append(
