@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from formulaic.transforms.contrasts import Contrasts, CustomContrasts, TreatmentContrasts
 
-from latentreg.arrays import Array
+from latentreg.arrays import Array, all_true
 from latentreg.errors import DataError, listing
 from latentreg.formula.expression import Expression
 from latentreg.tables.columns import Column, Labels, Vocabulary, plain
@@ -28,15 +28,18 @@ class Seen(NamedTuple):
     def of(cls, column: Column) -> "Seen":
         if not isinstance(column, Labels):
             return cls(pd.Index(pd.unique(column)), None)
-        vocabulary = column.vocabulary
-        return cls(vocabulary.levels[column.used()], vocabulary.levels if vocabulary.declared else None)
+        levels, used = column.vocabulary.levels, column.used()
+        return cls(levels if all_true(used) else levels[used], levels if column.vocabulary.declared else None)
 
 
 def ordered_levels(expression: Expression, seen: Sequence[Seen]) -> list[Any]:
     """The levels that occur: in the order given to C(), or else the column's own, or else sorted."""
-    distinct = seen[0].levels.append([part.levels for part in seen[1:]]).unique()
-    given, declared = expression.coding()[1], seen[0].declared
-    if declared is not None and distinct.isin(declared).all():
+    (distinct, declared), given = seen[0], expression.coding()[1]
+    if len(seen) > 1:
+        distinct = distinct.append([part.levels for part in seen[1:]]).unique()
+    if distinct is declared:
+        levels = declared.tolist()
+    elif declared is not None and distinct.isin(declared).all():
         levels = declared[declared.isin(distinct)].tolist()
     else:
         levels = sorted(distinct.tolist(), key=str if distinct.inferred_type.startswith("mixed") else None)

@@ -164,7 +164,8 @@ def footer_length(rows: Sequence[Sequence[str]], width: int) -> int:
 
 def decimal_marks(columns: Sequence[pa.Array]) -> set[str]:
     """The decimal marks that those of these columns that hold numbers show beyond doubt."""
-    readings = [read_cells(pc.unique(column)) for column in columns]
+    dotted = (column for column in columns if any(pc.any(pc.match_substring(column, mark)).as_py() for mark in ".,"))
+    readings = [read_cells(pc.unique(column)) for column in dotted]
     return {mark for reading in readings if reading.are_numbers for mark in reading.decimal_marks()}
 
 

@@ -17,6 +17,7 @@ from latentreg.tables.cells import Readings, read_cells
 from latentreg.tables.dates import TEMPORAL_INDEXES, days_of, is_date
 
 _ENCODED_ROWS = 500_000  # of text, by one thread
+_FEW_LABELS = 50  # pandas handles so few sooner as Python's strings than as Arrow's
 
 
 class Vocabulary:
@@ -198,7 +199,7 @@ def from_arrow(values: pa.ChunkedArray, decimal: str | None = None) -> Stored:
     elif pa.types.is_floating(kind) or pa.types.is_integer(kind) or pa.types.is_boolean(kind):
         return Sliced(values) if values.null_count or values.num_chunks > 1 else np.asarray(values.to_numpy())
     declared = pa.types.is_dictionary(kind)
-    codes, levels = _codes_and_levels(values if declared else _dictionary_encoded(values))
+    codes, levels = _codes_and_levels(values if declared else _dictionary_encoded(values), declared)
     if declared and not kind.ordered:  # such a dictionary is in order of appearance, and may repeat itself
         order, levels = pd.factorize(levels, sort=True)
         codes = np.append(order, -1)[codes]
@@ -206,19 +207,25 @@ def from_arrow(values: pa.ChunkedArray, decimal: str | None = None) -> Stored:
 
 
 def _dictionary_encoded(values: pa.ChunkedArray) -> pa.ChunkedArray:
-    pieces = [values.slice(start, _ENCODED_ROWS) for start in range(0, max(len(values), 1), _ENCODED_ROWS)]
-    encoded = list(in_parallel(pc.dictionary_encode, pieces) if len(pieces) > 1 else map(pc.dictionary_encode, pieces))
+    if len(values) <= _ENCODED_ROWS:
+        return values.dictionary_encode()
+    pieces = [values.slice(start, _ENCODED_ROWS) for start in range(0, len(values), _ENCODED_ROWS)]
+    encoded = list(in_parallel(pc.dictionary_encode, pieces))
     return pa.chunked_array([chunk for piece in encoded for chunk in piece.chunks], encoded[0].type)
 
 
-def _codes_and_levels(values: pa.ChunkedArray) -> tuple[Array, pd.Index]:
+def _codes_and_levels(values: pa.ChunkedArray, declared: bool) -> tuple[Array, pd.Index]:
     if not values.num_chunks:  # older versions of Arrow cannot combine no chunks
         return np.empty(0, np.int32), pd.Index(pa.nulls(0, values.type.value_type).to_pandas())
-    coded = values.unify_dictionaries().combine_chunks()
-    levels = coded.dictionary
+    coded = values.chunk(0) if values.num_chunks == 1 else values.unify_dictionaries().combine_chunks()
+    codes, levels = coded.indices, coded.dictionary
+    if codes.null_count or codes.type != pa.int32():
+        codes = codes.cast(pa.int32()).fill_null(-1)
     if pa.types.is_string_view(levels.type):
         levels = levels.cast(pa.large_string())
-    return np.asarray(coded.indices.cast(pa.int32()).fill_null(-1)), pd.Index(levels.to_pandas())
+    if levels.type in (pa.string(), pa.large_string()) and 0 < len(levels) <= _FEW_LABELS and not declared:
+        return np.asarray(codes), pd.Index(levels.to_pylist(), dtype=object)
+    return np.asarray(codes), pd.Index(levels.to_pandas())
 
 
 def _from_numpy(values: Array) -> Array:
