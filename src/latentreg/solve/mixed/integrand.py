@@ -21,6 +21,7 @@ from latentreg.solve.objective import Layout, per_row
 
 NORMAL = Family().law
 MODE_DECREMENT = 1e-2  # the mode only chooses the axes, and the probes correct it
+FARTHEST_HINT = 6.0  # a mode further out belongs to a wild trial point, and is no start for the next
 PROBE = 3.0  # a posterior's extent is measured where it has fallen as a normal does in this many standard deviations
 PROBE_STEPS = 2
 SHORTEST_PROBE = 0.02  # of the last one
@@ -92,10 +93,10 @@ class Point:
         predictors = self.layout.predictors(self.theta, rows.designs)
         rates = np.exp(-predictors[SCALE])
         point, halves = recorded.point, None
-        if np.any(is_closed := recorded.is_bracketed):
+        if np.count_nonzero(is_closed := recorded.is_bracketed):
             lower, upper = (np.where(is_closed, end, point) for end in recorded.ends)
             point, halves = (lower + upper) / 2, (upper - lower) * rates / 2
-        if np.any(is_mirrored := recorded.side < 0):
+        if np.count_nonzero(is_mirrored := recorded.side < 0):
             rates = np.where(is_mirrored, -rates, rates)
         inner, outer = (
             _stacked(predictors, names, rows.count) * rates for names in (self.loadings, self.outer_loadings)
@@ -126,9 +127,9 @@ class Integrand:
         rotation, shifts, self.widths = np.eye(len(means))[:, :, None], np.zeros(means.shape), np.ones(means.shape)
         self.offsets = np.zeros(means.shape)
         if panel.hidden.rows.count:
-            mode, information = modes.find_modes(
-                lambda points, _: self._terms(whitened, points), np.zeros(means.shape), MODE_DECREMENT
-            )
+            start = np.zeros(means.shape) if panel.hints.modes is None else panel.hints.modes
+            mode, information = modes.find_modes(lambda at, _: self._terms(whitened, at), start, MODE_DECREMENT)
+            panel.hints.modes = np.where(np.abs(mode) < FARTHEST_HINT, mode, 0)
             rotation, widths = modes.principal_axes(information)
             peaks = modes.transposed_times(rotation, mode)
             shifts, self.widths = self._probed(whitened.moved(panel.hidden, mode, rotation), peaks, widths)
@@ -169,7 +170,7 @@ class Integrand:
             steepness = peaks + distances - side.summed(slopes * terms.first[MEAN].T)
             root = np.sqrt(2 * fall)
             step = np.where((fall > 0) & (steepness > 0), (PROBE - root) * root / steepness, distances)
-            distances = np.clip(distances + step, SHORTEST_PROBE * distances, PROBE)
+            distances = np.minimum(np.maximum(distances + step, SHORTEST_PROBE * distances), PROBE)
         return (distances[1] - distances[0]) / 2, distances.sum(axis=0) / (2 * PROBE)
 
     def log_density(self, points: Array) -> Array:

@@ -13,12 +13,15 @@ SLACK = 1e-3  # a smaller fall in a log density can be the error of a quadrature
 Terms = Callable[[Array, Array], tuple[Array, Array, Array]]
 
 
+# Most models have one effect for each group. A plain product is then several times as quick.
+
+
 def times(matrices: Array, vectors: Array) -> Array:
-    return np.asarray(np.einsum("ijg,jg->ig", matrices, vectors))
+    return np.asarray(matrices[:, 0] * vectors if len(vectors) == 1 else np.einsum("ijg,jg->ig", matrices, vectors))
 
 
 def transposed_times(matrices: Array, vectors: Array) -> Array:
-    return np.asarray(np.einsum("ijg,ig->jg", matrices, vectors))
+    return np.asarray(matrices[0] * vectors if len(vectors) == 1 else np.einsum("ijg,ig->jg", matrices, vectors))
 
 
 def product(left: Array, right: Array) -> Array:
@@ -31,11 +34,13 @@ def sandwiched(outer: Array, inner: Array) -> Array:
 
 
 def dot(one: Array, other: Array) -> Array:
-    return np.asarray(np.einsum("ig,ig->g", one, other))
+    return np.asarray(one[0] * other[0] if len(one) == 1 else np.einsum("ig,ig->g", one, other))
 
 
 def posterior_root(information: Array) -> Array:
     """The upper triangular R with R R' = (I + information)^-1."""
+    if len(information) == 1:
+        return np.asarray(1 / np.sqrt(1 + information))
     precision, root = information + np.eye(len(information))[:, :, None], np.zeros(information.shape)
     for column in range(len(precision)):
         shares = transposed_times(root[:, :column], precision[:, column])
@@ -68,8 +73,7 @@ def principal_axes(information: Array) -> tuple[Array, Array]:
     """Axes as columns, the best known first, and the posterior's width along each. Later axes need fewer points."""
     size, _, groups = information.shape
     axes, curvatures = np.repeat(np.eye(size)[:, :, None], groups, axis=2), np.einsum("iig->ig", information).copy()
-    is_known = np.isfinite(information).all(axis=(0, 1)) & information.any(axis=(0, 1))
-    if size > 1 and is_known.any():
+    if size > 1 and (is_known := np.isfinite(information).all(axis=(0, 1)) & information.any(axis=(0, 1))).any():
         values, vectors = np.linalg.eigh(information[..., is_known].transpose(2, 0, 1))
         vectors = vectors[:, :, ::-1] * np.where(vectors[:, :1, ::-1] < 0, -1, 1)  # a sign that rounding cannot flip
         curvatures[:, is_known], axes[..., is_known] = values.T[::-1], vectors.transpose(1, 2, 0)

@@ -60,6 +60,8 @@ class OuterFrame:
 
     def _terms(self, points: Array, moves: Array) -> tuple[Array, Array, Array]:
         posterior = self.inner(np.flatnonzero(moves), points[:, moves], ROUGH)
+        if moves.all():
+            self.panel.hints.modes = posterior.panel.hints.modes
         found = np.zeros(len(moves)), np.zeros(self._shape), np.zeros((len(points), *self._shape))
         for whole, own in zip(found, (posterior.loglik, *posterior.in_outer_effects()), strict=True):
             whole[..., moves] = posterior.panel.members.total(own)

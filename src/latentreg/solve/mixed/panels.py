@@ -25,13 +25,13 @@ class Level(NamedTuple):
 
 def runs(starts: Array, counts: Array) -> Array:
     """The whole numbers from each start, end to end."""
-    ends = np.cumsum(counts)
-    return np.asarray(np.arange(counts.sum()) + np.repeat(starts - ends + counts, counts))
+    shifts = (starts - counts.cumsum() + counts).repeat(counts)
+    return np.asarray(np.arange(len(shifts)) + shifts)
 
 
 def slices_of(sizes: Array, most: float) -> list[slice]:
     """Cut a sequence into even pieces, whose sizes add up to about `most` or less."""
-    ends = np.cumsum(sizes)
+    ends = sizes.cumsum()
     if ends[-1] <= most:
         return [slice(0, len(sizes))]
     pieces = 2 * int(np.ceil(ends[-1] / most / 2))  # even, to keep two threads busy
@@ -47,25 +47,25 @@ class Runs:
 
     @cached_property
     def starts(self) -> Array:
-        return np.asarray(np.cumsum(self.counts) - self.counts)
+        return np.asarray(self.counts.cumsum() - self.counts)
 
     @cached_property
     def owners(self) -> Array:
-        return np.repeat(np.arange(len(self.counts)), self.counts)
+        return np.arange(len(self.counts)).repeat(self.counts)
 
     @cached_property
     def _occupied(self) -> tuple[Array, Array]:
         """The starts of the groups that have items, and each group's place among those. The others' is the next."""
         has_items = self.counts > 0
         starts = self.starts[has_items]
-        return starts, np.where(has_items, np.cumsum(has_items) - 1, len(starts))
+        return starts, np.where(has_items, has_items.cumsum() - 1, len(starts))
 
     def total(self, values: Array) -> Array:
         starts, places = self._occupied
         if len(starts) == len(places) > 0:
             return np.asarray(np.add.reduceat(values, starts, axis=-1, dtype=float))
-        if values.ndim == 1:
-            return np.bincount(self.owners, values, len(places)).astype(float, copy=False)
+        if values.size == values.shape[-1] > 0:  # one series, whatever axes of length 1 stand before it
+            return np.bincount(self.owners, values.ravel(), len(places)).reshape(*values.shape[:-1], -1)
         totals = np.zeros((*values.shape[:-1], len(starts) + 1))
         if len(starts):
             np.add.reduceat(values, starts, axis=-1, out=totals[..., :-1])
@@ -87,7 +87,7 @@ class Side(Runs):
 
     def counted(self, values: PerRow) -> PerRow:
         """Times the number of observations that each row stands for."""
-        return values * self.rows.copies if np.ndim(self.rows.copies) else values
+        return values * self.rows.copies if isinstance(self.rows.copies, np.ndarray) else values
 
     def summed(self, values: Array) -> Array:
         """Over each group's observations."""
@@ -103,6 +103,7 @@ class Hints:
     """What the last integration needed, from which the next one starts. Any hints give the same accuracy."""
 
     rungs: Array | None = None  # (axes, groups), on the ladder of rules
+    modes: Array | None = None
     outer_rungs: Array | None = None
     outer_modes: Array | None = None
 
@@ -131,7 +132,7 @@ class Panel:
     def take(self, outer: Array) -> "Panel":
         """Some outer groups, which may repeat."""
         groups = self.members.items_of(outer)
-        hints = Hints(None if self.hints.rungs is None else self.hints.rungs[:, groups])
+        hints = Hints(*(None if each is None else each[:, groups] for each in (self.hints.rungs, self.hints.modes)))
         exact, hidden = (side.take(groups) for side in self.sides)
         members = Runs(self.members.counts[outer])
         return Panel(exact, hidden, self.keys[groups], members, self.outer_keys[outer], self.weights[outer], hints)

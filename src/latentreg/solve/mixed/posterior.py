@@ -40,7 +40,7 @@ class Grid(NamedTuple):
 
     @property
     def linear(self) -> Array:
-        return np.vstack((np.ones(self.nodes.shape[1]), self.nodes))
+        return np.concatenate((np.ones((1, self.nodes.shape[1])), self.nodes))
 
     def totals(self, columns: Array, values: Array) -> Array:
         """Each group's sum of column x value over its hidden rows: (columns, groups, nodes)."""
@@ -96,7 +96,7 @@ class Posterior:
             failed = []
             for rule, groups in list(rules.shared_rules(self.rungs, costs, waiting)):
                 nodes = rules.node_counts(rule, self.integrand.reach[:, groups].max(axis=1))
-                for cut in slices_of(costs[groups], GRID_CELLS / np.nan_to_num(nodes, nan=1.0)):
+                for cut in slices_of(costs[groups], GRID_CELLS / float(np.fmax(nodes, 1.0))):
                     failed.append(self._try(rule, groups[cut]))
             waiting = np.sort(np.concatenate(failed))
 
@@ -110,7 +110,7 @@ class Posterior:
         grid = Grid(groups, Runs(side.counts[groups]), rows, nodes, np.empty(0), terms.first)
         offsets, widths = integrand.offsets[:, groups], integrand.widths[:, groups]
         log_joint = grid.totals(self._copies[None, rows], terms.value)[0]
-        log_joint -= np.dot(np.vstack((offsets * widths, widths**2 / 2)).T, np.vstack((nodes, nodes**2)))
+        log_joint -= np.concatenate((offsets * widths, widths**2 / 2)).T.dot(np.concatenate((nodes, nodes**2)))
         log_joint += log_weights
         loglik, chances = rules.normalised(log_joint)
         loglik += integrand.constant[groups] - modes.dot(offsets, offsets) / 2

@@ -53,9 +53,9 @@ def _along_axis(rung: int, reach: float) -> tuple[Array, Array]:
 
 def product_rule(rungs: Array, reach: Array) -> tuple[Array, Array]:
     """Nodes x (axes, nodes) and log weights w: the sum of w g(x) is g's integral, over sqrt(2 pi) for each axis."""
-    nodes, log_weights = np.empty((0, 1)), np.zeros(1)
-    for rung, limit in zip(rungs.tolist(), reach.tolist(), strict=True):
-        own, of_own = _along_axis(rung, limit)
+    (nodes, log_weights), *others = map(_along_axis, rungs.tolist(), reach.tolist())
+    nodes = nodes[None]
+    for own, of_own in others:
         nodes = np.vstack((np.repeat(nodes, len(own), axis=1), np.tile(own, nodes.shape[1])))
         log_weights = (log_weights[:, None] + of_own).ravel()
     is_near = ~(((nodes / reach[:, None]) ** 2).sum(axis=0) > 1)
@@ -75,7 +75,11 @@ def free_rung(rows: int, axes: int) -> int:
 
 def shared_rules(rungs: Array, costs: Array, groups: Array) -> Iterator[tuple[Array, Array]]:
     """Rules, each with the groups that take it. `costs` are the groups' rows."""
-    codes = np.ravel_multi_index(tuple(rungs[:, groups]), (len(POINTS),) * len(rungs))
+    own = rungs[:, groups]
+    if not np.count_nonzero(own != own[:, :1]):
+        yield own[:, 0], groups
+        return
+    codes = np.ravel_multi_index(tuple(own), (len(POINTS),) * len(rungs))
     distinct, kinds = np.unique(codes, return_inverse=True)
     rules = np.array(np.unravel_index(distinct, (len(POINTS),) * len(rungs))).T
     rows, sizes = np.bincount(kinds, costs[groups]), POINTS[rules].prod(axis=1, dtype=float)
@@ -89,9 +93,8 @@ def shared_rules(rungs: Array, costs: Array, groups: Array) -> Iterator[tuple[Ar
 
 def finer(rule: Array, errors: Array, allowed: Array, reach: Array, most_nodes: Array) -> tuple[Array, Array]:
     """The rungs that each group should take next, and whether those are new. Errors fall geometrically with points."""
-    rungs = np.broadcast_to(rule[:, None], errors.shape)
-    fails = errors > allowed
-    if not fails.any():
+    rungs, fails = rule[:, None].repeat(errors.shape[1], axis=1), errors > allowed
+    if not np.count_nonzero(fails):
         return rungs, fails[0]
     needed = POINTS[rungs] * np.log(allowed) / np.log(np.clip(errors, ROUNDING, LEAST_GAIN))
     steps = fails * np.clip(np.searchsorted(POINTS, needed) - rungs, 1, 3)
