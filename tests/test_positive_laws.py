@@ -87,6 +87,23 @@ def test_moments_in_a_window(dist, sigma, a, b):
     assert law.var() == pytest.approx(float(second / mass - (first / mass) ** 2), rel=1e-6, abs=0)
 
 
+@pytest.mark.parametrize("dist", ["weibull", "gamma"])
+@pytest.mark.parametrize("log_limit", [4, 5.4, 5.7, 7, 12, 15, 40, 200])
+@pytest.mark.parametrize("right", [np.inf, 1.00001])
+def test_the_mean_beyond_a_limit_far_up_a_short_tail(dist, log_limit, right):
+    """With c = 1 / sigma, or k = 1 / sigma^2, the partial moments are incomplete gamma functions."""
+    sigma, left = mp.mpf("0.4"), np.exp(log_limit)
+    ends = [mp.mpf(left), mp.mpf(left * right)]
+    with mp.workdps(300):
+        if dist == "weibull":
+            shape, power, unit, ends = 1, sigma, 1, [end ** (1 / sigma) for end in ends]
+        else:
+            shape, power, unit, ends = sigma**-2, 1, sigma**2, [end / sigma**2 for end in ends]
+        mass, first = (mp.gammainc(shape + p, ends[0]) - mp.gammainc(shape + p, ends[1]) for p in (0, power))
+    mean = lr.Truncated(0, 0.4, left, left * right, dist).mean()
+    assert mean == pytest.approx(float(unit * first / mass), rel=1e-9) and mean >= left
+
+
 def frozen(dist, mu, sigma):
     """The same distribution in SciPy's terms."""
     if dist == "gamma":

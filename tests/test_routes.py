@@ -135,7 +135,8 @@ def test_a_plain_fit_imports_no_library_that_it_does_not_need():
     script = "import sys; from latentreg.cli import main; main(['example']); print(*sys.modules, file=sys.stderr)"
     imported = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stderr.split()
     assert "scipy.special" in imported
-    assert not {"scipy.optimize", "scipy.stats", "matplotlib", "sklearn", "dask"} & set(imported)
+    needless = {"scipy.optimize", "scipy.stats", "matplotlib", "sklearn", "dask", "latentreg.models.mixed"}
+    assert not needless & set(imported)
 
 
 def test_cross_products_bring_the_subsample_close_enough_for_two_passes(evaluated):

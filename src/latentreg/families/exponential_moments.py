@@ -11,6 +11,7 @@ from latentreg.families.window import Window
 
 NEGLIGIBLE = 40.0  # a term that is exp(-40) of the largest is below rounding error
 CLEAR_OF_POLE = 0.99  # the logistic's closed forms are differences of terms that are infinite at a tilt of 1
+REMOTE = 1e6  # the difference of two log chances below minus this has under ten digits
 MOST_CELLS = 16_000  # rows times nodes, in one array: few rows take all their nodes at once
 _NODES, _WEIGHTS = np.polynomial.legendre.leggauss(48)
 
@@ -20,7 +21,10 @@ def log_exponential_moment(window: Window, tilt: PerRow) -> PerRow:
     law = window.law
     if (tilted := law.tilted(tilt)) is not None:
         a, b = (None if end is None else (end - tilted.centre) / tilted.scale for end in window.given_ends)
-        return tilted.log_moment + Window(tilted.law, a, b).log_mass - window.log_mass
+        moment = tilted.log_moment + Window(tilted.law, a, b).log_mass - window.log_mass
+        if a is not None and np.any(is_remote := (window.log_mass < -REMOTE) & (window.a > 0)):
+            return np.where(is_remote, _log_remote_moment(window, tilt), moment)
+        return moment
     if not isinstance(law, Logistic | StudentT):
         middle = window.quantile(0.5)  # measured from there, no term overflows
         return tilt * middle + np.log(window.expectation(lambda z: np.exp(tilt * (z - middle))))
@@ -34,6 +38,13 @@ def log_exponential_moment(window: Window, tilt: PerRow) -> PerRow:
         inputs = {"a": window.a, "b": window.b, "tilt": tilt}
         bounded = interpolated(lambda given: {"log": _log_bounded_integral(law, **given)}, inputs, "b")["log"]
     return np.where(is_open, without_end, bounded) - window.log_mass
+
+
+def _log_remote_moment(window: Window, tilt: PerRow) -> PerRow:
+    """Far out in a short upper tail, the excess over the window's start is exponential."""
+    rate, width = -window.law.density_slopes(window.a)[0], window.b - window.a
+    inside = np.expm1((tilt - rate) * width) / np.expm1(-rate * width)
+    return tilt * window.a - np.log1p(-tilt / rate) + np.log(inside)
 
 
 def has_exponential_moment(law: Law, tilt: PerRow) -> bool:

@@ -195,7 +195,7 @@ class Truncated(_Limited):
 
     @elementwise
     def mean(self) -> PerRow:
-        return self._full(self._inside_mean())
+        return self._full(np.clip(self._inside_mean(), self._low, self._high))  # rounding could carry it past a limit
 
     def _capped_mean(self, y: PerRow) -> PerRow:
         below = Truncated(self.mu, self.sigma, self.left, self._ending_at(y), self.family)

@@ -8,13 +8,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from latentreg.arrays import Array
 from latentreg.errors import EstimationError
-from latentreg.fitting.mixed.structure import Structure
 from latentreg.fitting.predictive import Predictive
 from latentreg.fitting.solution import Solution
 from latentreg.fitting.specification import Specification
@@ -31,6 +30,9 @@ from latentreg.solve.scores import Scored, scored
 from latentreg.tables.table import Source
 from latentreg.variance.covariance import Covariance
 from latentreg.variance.identification import Identification
+
+if TYPE_CHECKING:
+    from latentreg.fitting.mixed.structure import Structure
 
 AUXILIARY = "auxiliary"  # the equation under which sigma and its like are reported
 BYTES_BESIDE_DESIGN = 24  # for each row that is kept: its outcome, side and weight
@@ -247,7 +249,7 @@ class Model(Predictive, ABC):
     # Random effects
 
     @property
-    def random(self) -> Structure | None:
+    def random(self) -> "Structure | None":
         return None
 
     def allow_for_few_groups(

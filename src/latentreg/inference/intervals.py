@@ -18,7 +18,7 @@ from latentreg.likelihoods.location_scale import MEAN, SCALE
 from latentreg.variance.covariance import critical_value
 
 CHANCES = ("probability", "selected", "exceed")
-ROUNDING = 1e-13  # of a prediction: numerical derivatives leave this much noise in its standard error
+NOISE = 1e-9  # of a prediction: numerical derivatives can leave this much noise in its standard error
 LARGE_DF = 2_000  # with more, sigma's limits are symmetric to within 3% of their distance
 
 
@@ -126,8 +126,12 @@ def interval(
             down = np.hypot(critical[0] * rest, np.minimum(np.fmin(*moves), 0))
             up = np.hypot(critical[1] * rest, np.maximum(np.fmax(*moves), 0))
         at_end = np.isinf(centre) & ~np.isnan(error)  # a chance can round to 0 or 1
-        at_end |= (error < ROUNDING * np.abs(value)) & (error * slope > 1)  # or come so near that its error is noise
-        return {
-            "conf_low": np.where(at_end, value, support.restored(centre - down)),
-            "conf_high": np.where(at_end, value, support.restored(centre + up)),
-        }
+        # Next to a limit, the transform would blow up an error that is only noise.
+        is_plain = ~at_end & (error < NOISE * np.abs(value)) & (error * slope > 1)
+        found = {}
+        for name, sign, reach, distance in (("conf_low", -1, critical[0], down), ("conf_high", 1, critical[1], up)):
+            found[name] = np.where(at_end, value, support.restored(centre + sign * distance))
+            if is_plain.any():
+                plain = np.clip(value + sign * reach * error, support.low, support.high)
+                found[name] = np.where(is_plain, plain, found[name])
+        return found

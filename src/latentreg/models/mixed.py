@@ -41,9 +41,7 @@ SMALLEST_SIGMA = 12.0  # log sigma, below the outcome's log spread: the informat
 
 
 def with_random_effects(kind: type[CensoredLocation], encoder: Encoder, spec: Specification) -> Model:
-    """The model of this kind, with any random effects that the formula or the options ask for."""
-    if not spec.sampling.groupings:
-        return kind(encoder, spec.family)
+    """The model of this kind, with the random effects that the formula or the options ask for."""
     blocks, designs = blocks_of(spec.formula.random or [RandomTerm(spec.sampling.groupings[0], ((),))], spec.columns)
     encoder = replace(encoder, designs=encoder.designs | designs)
     return (Mixed if spec.formula.random else RandomIntercept)(
