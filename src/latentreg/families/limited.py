@@ -46,7 +46,7 @@ class _Limited(Distribution):
         # fmax and fmin read a missing limit as no limit.
         self.left = None if left is None else np.fmax(floats(left), -np.inf)
         self.right = None if right is None else np.fmin(floats(right), np.inf)
-        if (self.sigma <= 0).any():
+        if np.count_nonzero(self.sigma <= 0):
             raise DataError("sigma must be positive.")
         if left is not None and right is not None and np.any(crossed := self._low >= self._high):
             raise DataError(f"The left limit must be below the right one, but is not in row {np.argmax(crossed)}.")
@@ -81,9 +81,10 @@ class _Limited(Distribution):
     @cached_property
     def _window(self) -> Window:
         """An end that binds in no row, as 0 does for a positive outcome, is left open, which is quicker."""
-        is_open = np.all(self._low <= (0 if self._logged else -np.inf)), np.all(self._high == np.inf)
-        ends = zip((self.left, self.right), is_open, strict=True)
-        return Window(self.law, *(None if unbounded else self._standardise(end) for end, unbounded in ends))
+        left, right, floor = self.left, self.right, 0 if self._logged else -np.inf
+        a = None if left is None or not np.count_nonzero(left > floor) else self._standardise(left)
+        b = None if right is None or not np.count_nonzero(right < np.inf) else self._standardise(right)
+        return Window(self.law, a, b)
 
     def _full(self, values: PerRow) -> PerRow:
         """Give a result this object's shape, and NaN wherever a parameter is missing."""

@@ -36,7 +36,8 @@ def constant(value: Any, rows: int) -> Column:
     """A column with one value in every row."""
     if isinstance(value, bool | int | float | np.number):
         return np.full(rows, value)
-    return Labels(np.zeros(rows, dtype=np.intp), Vocabulary(pd.Index([value]), declared=True))
+    levels = pd.Index([value], dtype=object if isinstance(value, str) else None)  # Arrow's strings are slow to build
+    return Labels(np.zeros(rows, dtype=np.intp), Vocabulary(levels, declared=True))
 
 
 class AtLimit(NamedTuple):
