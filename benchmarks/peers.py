@@ -95,12 +95,21 @@ def cross_product(data, timer):
         return Timing(min(seconds, timer(lambda: x.T @ x)[0]), np.nan)
 
 
-def powell(data, formula, limit, side, quantile, timeout):
-    """quantreg's crq. The check is Powell's objective at its estimates."""
+def powell(data, formula, limit, side, quantile, timeout, replicates=0):
+    """quantreg's crq, with any bootstrap. The check is Powell's objective at its estimates."""
     terms = formula.partition("~")[2]
     call = (
         f'crq(Curv(y, rep({limit!r}, nrow(d)), ctype = "{side}") ~ {terms}, data = d, tau = {quantile}, method = '
         '"Powell")'
     )
+    if replicates:
+        call = f"{{ found <- {call}; summary(found, R = {replicates}); found }}"
     fitted = f"{'pmin' if side == 'right' else 'pmax'}({limit!r}, model.matrix(~ {terms}, d) %*% coef(m))"
-    return r(data, call, f"sum((d$y - {fitted}) * ({quantile} - (d$y < {fitted})))", "quantreg", 1, timeout)
+    return r(
+        data,
+        call,
+        f"sum((d$y - {fitted}) * ({quantile} - (d$y < {fitted})))",
+        "quantreg",
+        3 if len(data) <= 1_000 else 1,
+        timeout,
+    )

@@ -287,7 +287,12 @@ def alternatives():
             lambda: lr.ivtobit(formula, data, right=cap, endogenous="x0", instruments="z", method=method),
             {"gretl's tobit": lambda: plain},
         )
-    for rows in (1_000, 2_000, 100_000):
+    for rows in (200, 1_000):
+        data, formula, cap, _ = simulate(rows, 10)
+        seconds = timed(lambda: lr.censored_quantile(formula, data, right=cap))[0]
+        peer = peers.powell(data, formula, cap, "right", 0.5, timeout=60, replicates=200)
+        yield Row(f"censored median with 200 replicates, {rows:,} rows", seconds, {"quantreg": peer.seconds})
+    for rows in (200, 1_000, 2_000, 100_000):
         data, formula, cap, _ = simulate(rows, 10)
         seconds, fit = timed(lambda: lr.censored_quantile(formula, data, right=cap, vcov="none"))
         try:

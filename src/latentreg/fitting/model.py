@@ -38,6 +38,9 @@ AUXILIARY = "auxiliary"  # the equation under which sigma and its like are repor
 BYTES_BESIDE_DESIGN = 24  # for each row that is kept: its outcome, side and weight
 LEAST_RESIDUAL = 1e-14  # of the outcome's variation: an exact fit starts from a sigma that is small, but not 0
 
+# From sets of weights, as (sets, rows), to the changes in the free parameters and a mask of the sets that were fitted
+JointRefits = Callable[[Array], tuple[Array, Array]]
+
 
 class Hypothesis(NamedTuple):
     """A test that a model reports: a likelihood ratio where that is valid and offered, and otherwise Wald's."""
@@ -180,6 +183,10 @@ class Model(Predictive, ABC):
         if isinstance(found, NoMaximum):
             raise EstimationError(f"No maximum was reached: {found}.")
         return Solution(found.theta, found.value, found.information, free)
+
+    def joint_refits(self, first_pass: FirstPass, solution: Solution) -> JointRefits | None:
+        """A quicker way than `solve` to fit many replicates, if it has one. Those that it leaves go to `solve`."""
+        return None
 
     def search(self, free: Array, size: float) -> Search:
         return Search(free, size, logarithmic=self.layout.mask(*(n for n in self.scalars if n in (SCALE, DF, "rho"))))

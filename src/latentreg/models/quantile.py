@@ -1,14 +1,16 @@
 """Powell's censored quantile regression, which needs neither normal errors nor constant variance."""
 
 from dataclasses import dataclass
+from functools import partial
 from numbers import Real
+from typing import NamedTuple
 
 import numpy as np
 from scipy.linalg import solve_triangular
 
 from latentreg.arrays import Array, PerRow
 from latentreg.errors import DataError, EstimationError, listing
-from latentreg.fitting.model import Model
+from latentreg.fitting.model import JointRefits, Model
 from latentreg.fitting.predictive import RowLimits
 from latentreg.fitting.solution import Solution
 from latentreg.fitting.specification import Specification
@@ -19,16 +21,52 @@ from latentreg.sample.batch import Batch
 from latentreg.sample.first_pass import FirstPass
 from latentreg.sample.limits import LEFT, RIGHT
 from latentreg.sample.recording import KnownLimits
-from latentreg.solve.blocks import LocalBlocks, single_threaded_blas
+from latentreg.solve.blocks import LocalBlocks, in_parallel, single_threaded_blas
 from latentreg.solve.linalg import as_dense, independent_columns, submatrix, weighted_gram
 from latentreg.solve.objective import Part, Rows
-from latentreg.solve.powell import Powell
-from latentreg.solve.powell_search import first_minimum, replicate_minimum
+from latentreg.solve.powell import Powell, QuantileRows
+from latentreg.solve.powell_search import first_minimum, replicate_minima
 
 MOST_COLUMNS = 500
 LEAST_RESIDUAL = 1e-12  # of the outcome's variation, so that an exact fit still has a unit
 ON_LIMIT = 1e-7  # in typical residuals: a fit this near a limit is on it
 KINK_UNIT = 1e-4  # of the largest prediction: so small a step seldom straddles the kink at a limit
+UNCHANGED = 1e-10  # in typical residuals: rounding error must not pass for a standard error
+CLEARLY_IDENTIFIED = 1e-6  # of the variation in every direction, in the rows inside the limits
+REFIT_CELLS, MOST_SETS = 3_000_000, 100  # cells of the design times the sets of weights that are fitted together
+
+
+class _Whitened(NamedTuple):
+    """Orthonormal columns and residuals of order 1 make the search the same in any units."""
+
+    rows: QuantileRows
+    x: Array  # the free columns as they were
+    weights: Array
+    unit: float  # of the outcome
+    to_search: Array  # takes a row of coefficients to the search's
+    from_search: Array
+
+
+def _is_inside(rows: QuantileRows, fitted: Array, weights: Array) -> Array:
+    return np.asarray((fitted > rows.left + ON_LIMIT) & (fitted < rows.right - ON_LIMIT) & (weights > 0))
+
+
+def _refits(whitened: _Whitened, start: Array, weights: Array) -> tuple[Array, Array]:
+    rows = whitened.rows
+    at_once = min(max(REFIT_CELLS // rows.x.size, 1), MOST_SETS)
+    betas, is_solved = np.zeros((len(weights), len(start))), np.zeros(len(weights), dtype=bool)
+
+    @np.errstate(all="ignore")
+    def refit(sets: Array) -> None:
+        betas[sets] = replicate_minima(Powell.of(rows, weights[sets]), start)
+        variation = rows.products(_is_inside(rows, rows.fitted(betas[sets]), weights[sets]))
+        is_solved[sets] = np.linalg.eigvalsh(variation)[:, 0] > CLEARLY_IDENTIFIED * len(rows.y)
+
+    usable = np.flatnonzero((weights >= 0).all(axis=1) & weights.any(axis=1))
+    list(in_parallel(refit, [usable[first : first + at_once] for first in range(0, len(usable), at_once)]))
+    changes = (betas - start) @ whitened.from_search
+    changes[np.abs(changes) * np.linalg.norm(whitened.to_search, axis=1) < UNCHANGED] = 0
+    return changes, is_solved
 
 
 @dataclass(frozen=True)
@@ -80,44 +118,52 @@ class CensoredQuantile(Model):
             found.append((design.to_array(), *np.broadcast_arrays(*map(design.less_offset, values), weights)))
         return found
 
-    def solve(self, first_pass: FirstPass, free: Array, start: Array | None = None) -> Solution:
+    def _whitened(self, first_pass: FirstPass, free: Array) -> _Whitened:
         if not isinstance(first_pass.batches, LocalBlocks) or len(free) > MOST_COLUMNS:
             raise DataError(f"Censored quantiles need the rows in memory, and at most {MOST_COLUMNS} columns.")
         x, y, left, right, weights = map(np.concatenate, zip(*first_pass.batches.sum(self._arrays), strict=True))
         if (weights < 0).any():
             raise DataError("A quantile objective has no minimum under negative weights.")
-        # Orthonormal columns and residuals of order 1 make the search the same in any units.
         fit, origin = first_pass.least_squares(MEAN, free), self.encoder.outcome_origin
         unit = np.sqrt(max(fit.residual_squares, LEAST_RESIDUAL * fit.total_squares) / first_pass.size) or 1.0
         root = np.linalg.cholesky(as_dense(submatrix(first_pass.gram(MEAN), free)) / first_pass.size)
-        x = x if free.all() else x[:, free]
-        whitened = (solve_triangular(root, np.eye(len(root)), lower=True) @ x.T).T
-        problem = Powell(
-            whitened,
-            (y - origin) / unit,
-            (left - origin) / unit,
-            (right - origin) / unit,
-            weights / weights.mean(),
-            self.quantile,
-        )
-        first = fit.coefficients if start is None else start - origin * (np.arange(len(free)) == 0)
-        with np.errstate(all="ignore"), single_threaded_blas():  # the products are many and small
-            beta = (first_minimum if start is None else replicate_minimum)(problem, root.T @ first[free] / unit)
-        self._check_identified(problem, beta, x, free, first_fit=start is None)
-        theta = np.zeros(len(free))
-        theta[free] = solve_triangular(root.T, beta * unit)
-        theta[0] += origin
-        return Solution(theta, np.nan, None, free, objective=problem.loss(beta) * unit * weights.mean())
+        x, inverse = x if free.all() else x[:, free], solve_triangular(root, np.eye(len(root)), lower=True)
+        y, left, right = ((each - origin) / unit for each in (y, left, right))
+        rows = QuantileRows((inverse @ x.T).T, y, left, right, self.quantile)
+        return _Whitened(rows, x, weights, unit, root / unit, inverse * unit)
 
-    def _check_identified(self, problem: Powell, beta: Array, x: Array, free: Array, first_fit: bool) -> None:
+    def solve(self, first_pass: FirstPass, free: Array, start: Array | None = None) -> Solution:
+        whitened, origin = self._whitened(first_pass, free), self.encoder.outcome_origin
+        problem = Powell.of(whitened.rows, whitened.weights[None])
+        first = first_pass.least_squares(MEAN, free).coefficients if start is None else self._from_origin(start)
+        first = first[free] @ whitened.to_search
+        with np.errstate(all="ignore"), single_threaded_blas():  # the products are many and small
+            beta = first_minimum(problem, first) if start is None else replicate_minima(problem, first)[0]
+        if np.isnan(beta).any():
+            raise EstimationError("The search for the quantile did not settle.")
+        self._check_identified(whitened, beta, free, first_fit=start is None)
+        theta = np.zeros(len(free))
+        theta[free] = beta @ whitened.from_search
+        theta[0] += origin
+        objective = problem.loss(beta[None])[0] * whitened.unit * whitened.weights.mean()
+        return Solution(theta, np.nan, None, free, objective=objective)
+
+    def _from_origin(self, theta: Array) -> Array:
+        return np.asarray(theta - self.encoder.outcome_origin * (np.arange(len(theta)) == 0))
+
+    def joint_refits(self, first_pass: FirstPass, solution: Solution) -> JointRefits:
+        whitened = self._whitened(first_pass, solution.free)
+        return partial(_refits, whitened, self._from_origin(solution.theta)[solution.free] @ whitened.to_search)
+
+    def _check_identified(self, whitened: _Whitened, beta: Array, free: Array, first_fit: bool) -> None:
         """Only rows whose quantile lies inside the limits bear on the coefficients."""
-        fitted = problem.x @ beta
-        inside = (fitted > problem.left + ON_LIMIT) & (fitted < problem.right - ON_LIMIT) & (problem.weights > 0)
-        repeats = problem.weights if self.encoder.sampling.frequency else 1.0
-        for side, limit in ((LEFT, problem.left), (RIGHT, problem.right)):
+        rows, x, weights = whitened.rows, whitened.x, whitened.weights / whitened.weights.mean()
+        fitted = rows.fitted(beta)
+        inside, repeats = _is_inside(rows, fitted, weights), weights if self.encoder.sampling.frequency else 1.0
+        for side, limit in ((LEFT, rows.left), (RIGHT, rows.right)):
             # A few rows can always be fitted by chance. The fit must clearly beat a quantile censored everywhere.
             if first_fit and np.isfinite(limit).all():
-                gains = problem.row_losses(limit) - problem.row_losses(fitted)
+                gains = weights * (rows.losses(limit) - rows.losses(fitted))
                 by_chance = np.sqrt((len(beta) + 2) * (gains**2 / repeats).sum()) / 2
                 if gains.sum() <= by_chance or inside.sum() <= 2 * len(beta):
                     raise EstimationError(

@@ -8,7 +8,7 @@ import numpy as np
 
 from latentreg.arrays import Array
 from latentreg.errors import EstimationError
-from latentreg.fitting.model import Model
+from latentreg.fitting.model import JointRefits, Model
 from latentreg.fitting.solution import Separated, Solution
 from latentreg.fitting.uncertainty.reweighting import Bootstrap, ReplicateColumns, Reweightings
 from latentreg.fitting.variance_options import VarianceChoice
@@ -92,6 +92,10 @@ def _refit_tobits(model: Model, batches: Blocks[Batch], solution: Solution, sets
     return thetas - start[free], solved
 
 
+def _refit_jointly(refits: JointRefits, batches: Blocks[Batch], sets: Reweightings) -> tuple[Array, Array]:
+    return refits(np.hstack([sets.of(piece)(slice(None)) for batch in batches.collect() for piece in batch.pieces]))
+
+
 def from_refits(
     model: Model, first_pass: FirstPass, solution: Solution, choice: VarianceChoice, census: Census
 ) -> Refits:
@@ -105,6 +109,8 @@ def from_refits(
         refitting = replace(
             refitting, many=partial(_refit_tobits, model, batches, solution), weights_held=censored_rows + 1
         )
+    elif is_kept and (refits := model.joint_refits(first_pass, solution)) is not None:
+        refitting = replace(refitting, many=partial(_refit_jointly, refits, batches), weights_held=first_pass.rows)
     return resampled(refitting, model.encoder.sampling, batches, choice, census)
 
 
@@ -146,6 +152,11 @@ def _from_bootstrap(
         )
     unit = f" of {sampling.units[0]}" if sampling.units else ""
     matrix = np.atleast_2d(np.cov(np.array(draws).T))
+    if not matrix.diagonal().all():
+        notes.append(
+            "Some estimates are the same in every bootstrap replicate, as where many rows tie at a quantile. They have "
+            "no standard error."
+        )
     return Refits(
         matrix, f"bootstrap{unit}, {len(draws)} of {count} replicates", bootstrap.df, notes, failures=len(failures)
     )
