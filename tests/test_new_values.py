@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.formula.api as smf
+from scipy import stats
 from support import base, fit_named, quietly, world
 
 import latentreg as lr
@@ -103,3 +104,24 @@ def test_a_mean_within_rounding_of_its_limit_has_a_narrow_interval(dist):
     fit = lr.tobit("pay ~ x", {"x": x, "pay": np.minimum(pay, cap)}, right=cap, dist=dist)
     found = fit.predict_interval({"x": np.linspace(8, 12, 3_000)}, kind="observed")
     assert (found.conf_high - found.conf_low).max() < 1e-8  # even at x = 8, under 1e-9 of the rows are below the cap
+
+
+@pytest.mark.parametrize(("kind", "options"), [("latent", {}), ("median", {}), ("quantile", {"q": 0.9})])
+def test_a_pareto_tails_top_code_does_not_bound_the_intervals_of_uncapped_pay(kind, options):
+    pay = 100 * np.random.default_rng(0).uniform(size=20_000) ** -0.5
+    fit = lr.pareto_tail("pay ~ 1", {"pay": pay}, threshold=100, right=150)
+    for found in (fit.predict_interval(kind=kind, **options).iloc[0], fit.average_prediction(kind, **options).iloc[0]):
+        assert found.conf_high - found.conf_low == pytest.approx(2 * 1.96 * found.std_error, rel=0.01)
+
+
+def test_a_two_part_medians_interval_covers_where_it_leaps_from_the_hurdle():
+    at = np.array([0.02, 0.1, 1.0])
+    passing = stats.norm.cdf(at)
+    truth, covered = np.exp(1 + 0.5 * at + 0.6 * stats.norm.ppf(1 - 0.5 / passing)), []
+    for seed in range(100):
+        x, u, e = np.random.default_rng(seed).normal(size=(3, 150))
+        fit = lr.hurdle("y ~ x", {"x": x, "y": (x + u > 0) * np.exp(1 + 0.5 * x + 0.6 * e)}, left=0, dist="lognormal")
+        found = fit.predict_interval(pd.DataFrame({"x": at}), "median")
+        covered.append((found.conf_low <= truth) & (truth <= found.conf_high))
+        assert found.conf_low.min() >= 0 and found.conf_high.max() < 10
+    assert (np.mean(covered, axis=0) >= 0.9).all()

@@ -168,6 +168,10 @@ class Predictive(Parameterised):
         """Those that settle this prediction in the rows that they hold at a limit, or never select."""
         return (INDEX, MEAN) if kind in ("observed", "probability") else ()
 
+    def steep_equation(self, kind: str) -> str | None:
+        """One in which this prediction can leap, so that its slope says little of its error."""
+        return None
+
     def certain_equations(self, kind: str) -> tuple[str, ...]:
         """Probits whose perfectly predicted rows, on either side, have a chance of 0 or 1 in this prediction."""
         return ()

@@ -135,3 +135,10 @@ def interval(
                 plain = np.clip(value + sign * reach * error, support.low, support.high)
                 found[name] = np.where(is_plain, plain, found[name])
         return found
+
+
+def widened_to(extremes: list[Array], value: Array, ends: dict[str, Array], support: Support) -> dict[str, Array]:
+    """Join to an interval one more source of error, given as the predictions at that source's own two limits."""
+    low = value - np.hypot(value - ends["conf_low"], value - np.minimum(*extremes))
+    high = value + np.hypot(ends["conf_high"] - value, np.maximum(*extremes) - value)
+    return {"conf_low": np.maximum(low, support.low), "conf_high": np.minimum(high, support.high)}

@@ -14,7 +14,7 @@ from latentreg.errors import DataError, check_choice, warn
 from latentreg.fitting.model import Model
 from latentreg.fitting.predictive import RowLimits, or_infinite
 from latentreg.inference.fitted import Fitted
-from latentreg.inference.intervals import SigmaLimits, Support, interval
+from latentreg.inference.intervals import SigmaLimits, Support, interval, widened_to
 from latentreg.inference.predictor import Encoded, Predictor
 from latentreg.likelihoods.derivatives import Predictors
 from latentreg.sample.limits import Limits
@@ -161,11 +161,17 @@ class Prediction:
             )
             along_sigma = (shared, low, high)
         support = Support.of(model, self.target.kind, encoded.limits)
-        return {
-            "estimate": terms.value,
-            "std_error": error,
-            **interval(terms.value, error, critical, support, along_sigma),
-        }
+        if (steep := model.steep_equation(self.target.kind)) is None:
+            ends = interval(terms.value, error, critical, support, along_sigma)
+        else:
+            others = {name: slope for name, slope in terms.first.items() if name != steep}
+            rest = np.sqrt(row_forms(model.layout, encoded, others, covariance.matrix))
+            reach = critical[0] * np.sqrt(row_forms(model.layout, encoded, {steep: 1.0}, covariance.matrix))
+            own = encoded.predictors
+            extremes = [function({**own, steep: own[steep] + way * reach}) for way in (-1, 1)]
+            ends = interval(terms.value, rest, critical, support, along_sigma)
+            ends = widened_to(extremes, terms.value, ends, support)
+        return {"estimate": terms.value, "std_error": error, **ends}
 
 
 def refuse_absorbed(model: Model) -> None:

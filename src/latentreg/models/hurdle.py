@@ -154,6 +154,10 @@ class TwoPartRegression(TruncatedRegression):
         """Quantiles and chances describe the outcome itself: nothing is hidden behind the hurdle."""
         return self.distribution(predictors, self._without_top_code(limits))
 
+    def steep_equation(self, kind: str) -> str | None:
+        """A quantile stays at the hurdle until enough rows pass, and then rises at once."""
+        return INDEX if kind in ("median", "quantile") else None
+
     def needs_limits(self, kind: str) -> bool:
         return kind != "latent"
 

@@ -105,6 +105,10 @@ class ParetoTail(Model):
             return (mean - np.where(capped > 0, capped * cap, 0)) / (1 - capped)
         return mean if kind == "observed" else 1 - capped
 
+    def bounds(self, kind: str, limits: RowLimits) -> tuple[PerRow, PerRow]:
+        """The top code limits only what is recorded."""
+        return super().bounds(kind, limits if kind in ("observed", "truncated") else {LEFT: limits[LEFT]})
+
     def needs_limits(self, kind: str) -> bool:
         return True
 
