@@ -115,3 +115,17 @@ def test_intervals_stay_in_range(kind):
     for table in (fit.predict_interval(kind=kind), fit.average_prediction(kind)):
         assert (table.conf_low >= (kind == "observed")).all() and (table.conf_low < table.estimate).all()
         assert (table.estimate < table.conf_high).all() and (kind != "probability" or (table.conf_high <= 1).all())
+
+
+@pytest.mark.parametrize(("formula", "options"), [("y ~ x", {"scale": "~ x"}), ("y ~ x | person", {})])
+def test_an_intervals_ends_do_not_depend_on_the_order_of_the_rows(formula, options):
+    x, error, effect = np.random.default_rng(1).normal(size=(3, 150))
+    person = np.arange(150) // 5
+    data = pd.DataFrame({"x": x, "person": person, "y": np.exp(1 + 0.5 * x + 0.4 * effect[person] + error).clip(1.5)})
+    one, other = (
+        lr.tobit(formula, rows, left=1.5, dist="lognormal", **options).average_prediction("observed").iloc[0]
+        for rows in (data, data.sort_values("x", ascending=False))
+    )
+    share = 0.05 if "|" in formula else 1e-5  # absorbed effects are drawn
+    for end in ("conf_low", "conf_high"):
+        assert one[end] - one.estimate == pytest.approx(other[end] - other.estimate, rel=share)

@@ -15,6 +15,7 @@ from latentreg.fitting.estimate import Estimate
 from latentreg.fitting.model import Model
 from latentreg.fitting.predictive import RowLimits
 from latentreg.likelihoods.location_scale import MEAN, SCALE
+from latentreg.solve.linalg import COLLINEAR
 from latentreg.variance.covariance import critical_value
 
 CHANCES = ("probability", "selected", "exceed")
@@ -87,7 +88,8 @@ class SigmaLimits:
         if MEAN not in model.equations_for(kind):  # a chance of being selected does not involve sigma
             return None
         at = model.layout[SCALE].start
-        variance = covariance.matrix[at, at]
+        with_sigma = _with_common_sigma(covariance.matrix, model.layout[SCALE])
+        variance = with_sigma[at]
         if not variance > 0:
             return None
         # Var(log sigma) = 1 / (2 df) gives the chi-squared's df. A sandwich's own noise widens its limits, as t does.
@@ -97,11 +99,26 @@ class SigmaLimits:
         left = df if is_corrected else max(df - covariance.fitted_df, df / 2)
         ratios = np.sqrt(df / special.chdtri(left, np.array([tail, 1 - tail])))
         ratios *= np.exp(covariance.shortfalls.get(at, 0.0))
-        slopes = covariance.matrix[at] / variance
+        slopes = with_sigma / variance
         # Coefficients move in proportion to sigma, and the parameters that are logarithms in proportion to its own.
         is_location = model.layout.mask(*(name for name in model.encoder.designs if name != SCALE))
         low, high = (theta + slopes * np.where(is_location, ratio - 1, np.log(ratio)) for ratio in ratios)
         return cls((low, high), slopes * np.sqrt(variance))
+
+
+def _with_common_sigma(matrix: Array, of_scale: slice) -> Array:
+    """Each parameter's covariance with log sigma.
+
+    Under a scale equation that is taken where it is best known, given the slopes, and not at an arbitrary origin.
+    """
+    at, slopes = of_scale.start, np.arange(of_scale.start + 1, of_scale.stop)
+    slopes = slopes[matrix.diagonal()[slopes] > 0]
+    if not len(slopes):
+        return np.asarray(matrix[at])
+    units = np.sqrt(matrix.diagonal()[slopes])
+    correlations = matrix[np.ix_(slopes, slopes)] / np.outer(units, units)
+    shares = np.linalg.lstsq(correlations, matrix[slopes, at] / units, rcond=COLLINEAR)[0] / units
+    return np.asarray(matrix[at] - shares @ matrix[slopes])
 
 
 def interval(

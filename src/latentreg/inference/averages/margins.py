@@ -69,6 +69,7 @@ class Average(NamedTuple):
     value: float
     gradient: Array
     sampling_variance: float  # from the regressors, and from any absorbed effects
+    through_effects: Array  # the part of the gradient that comes from their following the parameters
 
 
 def _python_values(values: Any) -> Any:
@@ -181,7 +182,8 @@ class Job:
             for key in in_order(list(means)):
                 labels = dict(zip(self.population.by, key, strict=True)) | fixed
                 more = followed[key][1] + (0 if variances is None else variances[key])
-                rows = zip(names, means[key].values, means[key].gradients, more, strict=True)
+                indirect = means[key].gradients - sums[key][:, 1 : 1 + self.fitted.model.layout.size]
+                rows = zip(names, means[key].values, means[key].gradients, more, indirect, strict=True)
                 found += sorted((Average(labels, *row) for row in rows), key=lambda a: order.get(a.name.variable, 0))
         return found
 
@@ -283,7 +285,12 @@ def average_predictions(fitted: Fitted, target: Target, over: Averaging, level: 
     along_sigma = None
     if sigma_limits is not None:
         shared = np.array([average.gradient @ sigma_limits.step for average in averages])
-        along_sigma = (shared, values(AT_SIGMA_LIMITS[0]), values(AT_SIGMA_LIMITS[1]))
+        indirect = np.array([average.through_effects for average in averages])
+        low, high = (
+            values(name) + indirect @ np.nan_to_num(theta - job.predictor.theta)  # an infinite df does not move
+            for name, theta in zip(AT_SIGMA_LIMITS, sigma_limits.thetas, strict=True)
+        )
+        along_sigma = (shared, low, high)
     support = Support(values(LOWEST), values(HIGHEST), target.kind in CHANCES)
     columns |= interval(columns["estimate"], columns["std_error"], critical, support, along_sigma)
     return pd.DataFrame([average.labels for average in averages]).assign(**columns)
