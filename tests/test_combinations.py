@@ -60,3 +60,8 @@ def test_slopes_can_be_combined_beside_an_absorbed_level_that_is_wholly_censored
     assert fit.wald_test("x = 1").statistic == pytest.approx(((slope - 1) / error) ** 2)
     with pytest.raises(lr.DataError, match="no standard error"):
         fit.combination("x + g[T.c]")
+
+
+def test_a_likelihood_ratio_test_of_a_terms_name_points_to_the_wald_test():
+    with pytest.raises(lr.DataError, match="wald_test"):
+        lr.tobit("earnings ~ educ", lr.example(), right=1923).lr_test("educ")

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from latentreg.docstrings import documented
+from latentreg.errors import DataError
 from latentreg.families.seeds import Seed
 from latentreg.fit.estimates import Estimates, Names
 from latentreg.inference import likelihood_ratio, wald
@@ -75,6 +76,8 @@ class Testing(Estimates):
         TestResult
             Its null is that the smaller model holds.
         """
+        if not isinstance(other, type(self)):
+            raise DataError(f"lr_test takes another fit, not {type(other).__name__}. To test terms, use wald_test.")
         return likelihood_ratio.likelihood_ratio_test(self._fitted, other._fitted)
 
     def profile_interval(self, terms: Names = None, level: float = 0.95) -> pd.DataFrame:

@@ -40,9 +40,8 @@ def maximise_concave(law: Law, first_pass: FirstPass, free: Array, start: Array,
         return None
     objective: Objective
     if law is NORMAL:
-        objective = NormalTobit(
-            exact, first_pass.exact_weight, RowObjective(Layout({INDEX: len(free)}), first_pass.parts)
-        )
+        censored = RowObjective(Layout({INDEX: len(free)}), first_pass.parts)
+        objective = NormalTobit(exact, first_pass.exact_weight, censored)
         pilot = objective.pilot(first_pass.rows * (1 - first_pass.counts.exact / first_pass.counts.total))
     else:
         rows = Rows.concatenate([part.rows for block in first_pass.parts.collect() for part in block])

@@ -1,7 +1,5 @@
 """Why the search for a mean and a scale found no maximum, in words. It is blamed on the parameter that moved."""
 
-import math
-
 import numpy as np
 
 from latentreg.arrays import Array
@@ -20,7 +18,7 @@ NOTABLE_SHARE = 0.1  # a scale term's movement, against that of the scale's inte
 
 def log_spread(first_pass: FirstPass) -> float:
     """The logarithm of the recorded outcome's spread."""
-    return math.log(first_pass.products[MEAN][-1, -1] / first_pass.size or 1.0) / 2
+    return float(np.log(first_pass.products[MEAN][-1, -1] / first_pass.size or 1.0) / 2)
 
 
 def explained(

@@ -101,14 +101,13 @@ class Location(Model):
         self.check_estimable(first_pass, free, first_fit=start is None)
         if start is not None and DF in self.scalars and start[self.layout[DF]] == np.inf:
             free = free & ~self.layout.mask(DF)
-        if self._is_concave(first_pass):
-            theta = self._first_guess(first_pass, free) if start is None else start
-            found = maximise_concave(self.family.law, first_pass, free, theta, self.encoder.outcome_origin)
-            if found is not None:
-                return Solution(found.theta, found.value, found.information, free)
-        objective: Any = RowObjective(self.layout, first_pass.parts)
-        if self.has_fast_route:  # its first pass kept only the censored rows
-            objective = self.objective(first_pass.batches, theta, first_pass.size)
+        if not self._is_concave(first_pass):
+            return self.climb(RowObjective(self.layout, first_pass.parts), first_pass, free, start)
+        theta = self._first_guess(first_pass, free) if start is None else start
+        found = maximise_concave(self.family.law, first_pass, free, theta, self.encoder.outcome_origin)
+        if found is not None:
+            return Solution(found.theta, found.value, found.information, free)
+        objective: Any = self.objective(first_pass.batches, theta, first_pass.size)
         return self.climb(objective, first_pass, free, start)
 
     def _is_concave(self, first_pass: FirstPass) -> bool:

@@ -3,7 +3,6 @@
 A new model needs a `title` and `parts`. Everything else has a default, which suits a censored outcome.
 """
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -203,7 +202,7 @@ class Model(Predictive, ABC):
         elif self.family.law.has_moment(3):  # with heavier tails, the residuals' variance is no guide to the law's
             variance /= self.family.law.variance
         if SCALE in layout.slices:
-            theta[layout[SCALE].start] = math.log(variance) / 2
+            theta[layout[SCALE].start] = np.log(variance) / 2
         return theta
 
     def all_parts(self, batches: Blocks[Batch]) -> Blocks[list[Part]]:
