@@ -331,7 +331,8 @@ def _agreeing_with_step(information: Array, step: Array, fall: Array) -> Array:
     expected = information.dot(step)
     if not fall.dot(step) > 0:
         return information
-    return information + np.outer(fall, fall / fall.dot(step)) - np.outer(expected, expected / expected.dot(step))
+    change = np.outer(fall, fall / fall.dot(step)) - np.outer(expected, expected / expected.dot(step))
+    return np.asarray(information + change)
 
 
 def _stiffened(information: DenseOrSparse, normal: Array) -> DenseOrSparse:
