@@ -16,7 +16,7 @@ DenseOrSparse: TypeAlias = Any
 TINY = 1e-300
 
 
-# On the few entries of a mask over parameters, NumPy's own reductions take several times as long as these.
+# On a short mask, NumPy's own reductions take several times as long as these.
 
 
 def all_true(mask: Array) -> bool:

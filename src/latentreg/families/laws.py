@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import special
 
-from latentreg.arrays import PerRow
+from latentreg.arrays import PerRow, all_true
 from latentreg.families.law import ClosedFormLaw, Shape, Tilted
 from latentreg.families.normal_tail import REACH, log_upper_tail, log_upper_tail_and_hazard, normal_hazard
 
@@ -39,7 +39,7 @@ class Normal(ClosedFormLaw):
         if z.size >= _TABLED_FROM:
             return log_upper_tail_and_hazard(z)
         log_tail = special.log_ndtr(-z)
-        if z.size < _FEW or not z.max() < REACH:  # beyond that, the two logs below are large and nearly equal
+        if z.size < _FEW or not all_true(z < REACH):  # beyond that, the two logs below are large and nearly equal
             return log_tail, normal_hazard(z)
         return log_tail, np.exp(self.log_density(z) - log_tail)
 

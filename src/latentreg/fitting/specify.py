@@ -19,6 +19,7 @@ from latentreg.formula.parsing import Factor, Formula, parse
 from latentreg.formula.random_terms import groupings_of
 from latentreg.io.wanted import wanted_columns
 from latentreg.likelihoods.location_scale import MEAN, SCALE
+from latentreg.options import Form
 from latentreg.sample.absorbed import Absorbed, AbsorbedFactor
 from latentreg.sample.sampling import Sampling
 from latentreg.tables.sources import attach_arrays
@@ -49,8 +50,12 @@ class Request:
     @property
     def names_only_columns(self) -> bool:
         """Whether it has only names and numbers, and so no code that could read the calling program's variables."""
-        for value in self.options.values():
-            if not (value.isidentifier() if isinstance(value, str) else isinstance(value, (float, int))):
+        for name, value in self.options.items():
+            if isinstance(value, str):
+                is_formula = declared(self.command).options[name].form is Form.FORMULA
+                if not (_WITHOUT_CODE.fullmatch(value) if is_formula else value.isidentifier()):
+                    return False
+            elif not isinstance(value, (float, int)):
                 return False
         return not self.expressions and _WITHOUT_CODE.fullmatch(self.formula) is not None
 

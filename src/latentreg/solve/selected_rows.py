@@ -168,10 +168,10 @@ class SelectedRows(RowObjective):
         return found
 
     def __call__(self, theta: Array, hessian: bool) -> Evaluation:
-        layout, of_index, gamma = self.layout, self.layout[INDEX], np.dot(self._of_gamma, theta)
+        layout, of_index, gamma = self.layout, self.layout[INDEX], self._of_gamma.dot(theta)
         phis, psis = {UNSEEN: theta[of_index]}, []
         for kind, scale, rho, of_mean in self._regimes:
-            psi = np.dot(of_mean, theta)
+            psi = of_mean.dot(theta)
             psi[self.columns.places[0]] += self.columns.outcome_origin
             psi[-1] = 1
             psi *= np.exp(-theta[scale])
@@ -209,19 +209,18 @@ class SelectedRows(RowObjective):
         of_psi[:, scale] = -psi
         of_phi = cosh * self._of_gamma + sinh * of_psi
         of_phi[:, rho] = sinh * gamma + cosh * psi
-        pull = np.dot(gram, psi)
-        of_probit, of_density = np.dot(slopes, of_phi), np.dot(pull, of_psi)
+        pull, in_psi = gram.dot(psi), slopes.dot(of_psi)
+        of_probit, of_density = slopes.dot(of_phi), pull.dot(of_psi)
         gradient += of_probit - of_density
         gradient[scale] -= weight
         if information is not None:
-            information += np.dot(of_phi.T, np.dot(bends, of_phi))
-            information += np.dot(of_psi.T, np.dot(gram, of_psi))
+            information += of_phi.T.dot(bends.dot(of_phi))
+            information += of_psi.T.dot(gram.dot(of_psi))
             # psi and phi curve only in pairs of parameters that include log sigma or t.
-            in_psi, in_gamma = np.dot(slopes, of_psi), np.dot(slopes, self._of_gamma)
-            with_scale, with_t = of_density - sinh * in_psi, cosh * in_psi + sinh * in_gamma
+            with_scale, with_t = of_density - sinh * in_psi, cosh * in_psi + sinh * slopes.dot(self._of_gamma)
             with_scale[scale] /= 2  # the diagonal is in both the row and the column
-            with_t[rho] = (cosh * np.dot(slopes, gamma) + sinh * np.dot(slopes, psi)) / 2
+            with_t[rho] = (cosh * slopes.dot(gamma) + sinh * slopes.dot(psi)) / 2
             for at, row in ((scale, with_scale), (rho, with_t)):
                 information[at] -= row
                 information[:, at] -= row
-        return float(value - np.dot(psi, pull) / 2 - weight * (theta[scale] + LOG_ROOT_TWO_PI))
+        return float(value - psi.dot(pull) / 2 - weight * (theta[scale] + LOG_ROOT_TWO_PI))

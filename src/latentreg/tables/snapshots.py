@@ -34,7 +34,8 @@ def _copied_at_once(frame: pd.DataFrame) -> Store | None:
     if not all(isinstance(kind, np.dtype) and kind.isnative and _is_plain_number(kind) for kind in set(kinds)):
         return None
     cells = frame.to_numpy(float, copy=True).T
-    if any(kind.kind in "iu" for kind in set(kinds)) and np.count_nonzero(np.abs(cells) >= 2**53):
+    whole = [at for at, kind in enumerate(kinds) if kind.kind in "iu"]
+    if whole and np.count_nonzero(np.abs(cells[whole]) >= 2**53):
         return None  # floats would merge such ids
     return store_by_position(lambda at: cells[at].astype(kinds[at], copy=False), column_names(frame), rows, frame.index)
 

@@ -93,20 +93,21 @@ def _block_sums(layout: Layout, columns: SharedColumns, theta: Array, parts: lis
 def _sums(layout: Layout, columns: SharedColumns, theta: Array, rows: Rows) -> _Sums:
     selection, outcome, y = rows.designs[INDEX], rows.designs[MEAN], rows.recorded.point
     v, index = columns.merged(selection, outcome, y), selection.predictor(theta[layout[INDEX]])
-    e, m, weights = y - outcome.predictor(theta[layout[MEAN]]), NORMAL.tail(-index)[1], rows.row_weights
+    e, m, weights = y - outcome.predictor(theta[layout[MEAN]]), NORMAL.tail(-index)[1], rows.weights
     if outcome.certainty is not None:  # as in the first pass
-        weights = weights * (outcome.certainty == 0)
-    weighted_e, weighted_m = weights * e, weights * m
+        weights = rows.row_weights * (outcome.certainty == 0)
+    weighted_e, weighted_m = (e, m) if weights is None else (weights * e, weights * m)
     delta = weighted_m * (m + index)
+    delta_m = delta * m
     return _Sums(
         v_e=v.total(weighted_e),
         v_m=v.total(weighted_m),
-        v_delta_m=v.total(delta * m),
+        v_delta_m=v.total(delta_m),
         v_delta_v=v.cross(v, delta),
         e_e=weighted_e.dot(e),
-        e_m=weighted_e.dot(m),
+        e_m=float(weighted_e.dot(m)),
         m_m=weighted_m.dot(m),
-        m_delta_m=(delta * m).dot(m),
+        m_delta_m=delta_m.dot(m),
         delta=delta.sum(),
-        weight=weights.sum(),
+        weight=rows.count if weights is None else weights.sum(),
     )
