@@ -11,10 +11,11 @@ from itertools import product as pairs
 import numpy as np
 from scipy import sparse
 
-from latentreg.arrays import Array, DenseOrSparse, PerRow
+from latentreg.arrays import Array, DenseOrSparse, PerRow, all_true
 
 LARGEST_DENSE_PRODUCT = 600**2  # cells; a larger cross-product of factors is sparse
-SYMMETRIC_CELLS = 20_000  # in a smaller block, the symmetric product saves less than its preparation costs
+# With fewer cells and fewer columns, the symmetric product saves less than its preparation costs.
+SYMMETRIC_CELLS, SYMMETRIC_COLUMNS = 20_000, 20
 TILE_CELLS, LEAST_TILE_ROWS = 160_000, 4_000  # enough work in each tile to hide Python's overhead
 
 
@@ -145,6 +146,9 @@ class Matrix:
         if weights is None:
             return self.dense.dot(other.dense.T)
         if self.dense.size <= SYMMETRIC_CELLS:
+            if other is self and len(self.dense) >= SYMMETRIC_COLUMNS and all_true(weights >= 0):
+                scaled = self.dense * np.sqrt(weights)
+                return scaled.dot(scaled.T)
             return (self.dense * weights).dot(other.dense.T)
         if other is self:
             # With weights of one sign, BLAS can use the symmetric product, which is half the work.

@@ -110,6 +110,16 @@ def _sums_of_squares(parts: Sequence[Part]) -> dict[Linear, tuple[Array, float]]
     return found
 
 
+class _Index(NamedTuple):
+    """A regime's phi = cosh(t) gamma + sinh(t) psi, with its parts."""
+
+    phi: Array
+    psi: Array
+    cosh: float
+    sinh: float
+    precision: float
+
+
 class _Places(NamedTuple):
     """Where a regime's parameters stand, with the matrix that takes all parameters to minus its coefficients in v."""
 
@@ -169,14 +179,15 @@ class SelectedRows(RowObjective):
 
     def __call__(self, theta: Array, hessian: bool) -> Evaluation:
         layout, of_index, gamma = self.layout, self.layout[INDEX], self._of_gamma.dot(theta)
-        phis, psis = {UNSEEN: theta[of_index]}, []
+        phis, indexes = {UNSEEN: theta[of_index]}, []
         for kind, scale, rho, of_mean in self._regimes:
-            psi = of_mean.dot(theta)
+            t, precision = theta.item(rho), float(np.exp(-theta.item(scale)))
+            cosh, sinh, psi = float(np.cosh(t)), float(np.sinh(t)), of_mean.dot(theta)
             psi[self.columns.places[0]] += self.columns.outcome_origin
             psi[-1] = 1
-            psi *= np.exp(-theta[scale])
-            phis[kind] = np.cosh(theta[rho]) * gamma + np.sinh(theta[rho]) * psi
-            psis.append(psi)
+            psi *= precision
+            phis[kind] = cosh * gamma + sinh * psi
+            indexes.append(_Index(phis[kind], psi, cosh, sinh, precision))
         probits, others = self.parts.sum(partial(_block_sums, layout, theta, phis, hessian))
         for kind, (gram, missed) in self.missed.items():
             own, slopes, bends = probits[kind]
@@ -193,19 +204,19 @@ class SelectedRows(RowObjective):
             gradient[of_index] += slopes
             if hessian:
                 information[of_index, of_index] += bends
-        for places, psi in zip(self._regimes, psis, strict=True):
-            value += self._add_regime(places, theta, gamma, psi, probits[places.kind], total)
+        for places, index in zip(self._regimes, indexes, strict=True):
+            value += self._add_regime(places, theta, gamma, index, probits[places.kind], total)
         if self.factor == 1:
             return Evaluation(value, gradient, information)
         return Evaluation(value * self.factor, gradient * self.factor, information * self.factor if hessian else None)
 
     def _add_regime(
-        self, places: _Places, theta: Array, gamma: Array, psi: Array, sums: ProbitSums, total: Evaluation
+        self, places: _Places, theta: Array, gamma: Array, index: _Index, sums: ProbitSums, total: Evaluation
     ) -> float:
         """Add the derivatives of a regime's probit, by the chain rule, and of its density. Return their value."""
         (kind, scale, rho, of_mean), (value, slopes, bends), (_, gradient, information) = places, sums, total
-        (gram, weight), cosh, sinh = self.sums_of_squares[kind], np.cosh(theta[rho]), np.sinh(theta[rho])
-        of_psi = of_mean * np.exp(-theta[scale])  # Jacobians in the parameters
+        (gram, weight), (phi, psi, cosh, sinh, precision) = self.sums_of_squares[kind], index
+        of_psi = of_mean * precision  # Jacobians in the parameters
         of_psi[:, scale] = -psi
         of_phi = cosh * self._of_gamma + sinh * of_psi
         of_phi[:, rho] = sinh * gamma + cosh * psi
@@ -219,7 +230,7 @@ class SelectedRows(RowObjective):
             # psi and phi curve only in pairs of parameters that include log sigma or t.
             with_scale, with_t = of_density - sinh * in_psi, cosh * in_psi + sinh * slopes.dot(self._of_gamma)
             with_scale[scale] /= 2  # the diagonal is in both the row and the column
-            with_t[rho] = (cosh * slopes.dot(gamma) + sinh * slopes.dot(psi)) / 2
+            with_t[rho] = slopes.dot(phi) / 2
             for at, row in ((scale, with_scale), (rho, with_t)):
                 information[at] -= row
                 information[:, at] -= row

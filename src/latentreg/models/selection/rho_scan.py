@@ -189,7 +189,8 @@ class RhoScan:
 
     def _point(self, sample: RowObjective, search: Search, t: float, start: Array) -> Point | None:
         """The maximum at t. From a good start, one evaluation forecasts it well enough."""
-        theta = np.where(self._held, t, start)
+        theta = start.copy()
+        theta[self._place] = t
         at = sample(theta, True)
         point = Point.near(theta, at, search.free, self._place)
         if point is not None and (decrement := 2 * (point.value - at.value) / search.size) < SAFE_STEP:
