@@ -76,7 +76,7 @@ class Testing(Estimates):
         TestResult
             Its null is that the smaller model holds.
         """
-        if not isinstance(other, type(self)):
+        if not isinstance(other, Testing):
             raise DataError(f"lr_test takes another fit, not {type(other).__name__}. To test terms, use wald_test.")
         return likelihood_ratio.likelihood_ratio_test(self._fitted, other._fitted)
 

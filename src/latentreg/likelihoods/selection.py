@@ -6,7 +6,7 @@ from itertools import combinations_with_replacement
 from latentreg.arrays import PerRow
 from latentreg.families.laws import NORMAL
 from latentreg.likelihoods.derivatives import Derivatives, Likelihood, Predictors
-from latentreg.likelihoods.location_scale import MEAN
+from latentreg.likelihoods.location_scale import MEAN, log_tail
 from latentreg.likelihoods.outcome import Outcome
 
 INDEX, RHO, LAMBDA = "selection", "rho", "lambda"
@@ -19,10 +19,9 @@ def selection_sign(recorded: Outcome) -> PerRow:
 
 def probit(predictors: Predictors, recorded: Outcome, hessian: bool, equation: str = INDEX) -> Derivatives:
     """log Phi(index) where "passed" is 1, and log Phi(-index) where it is -1."""
-    against = -recorded.passed * predictors[equation]
-    value, hazard = NORMAL.tail(against)
-    second = {(equation, equation): hazard * (against - hazard)} if hessian else {}
-    return Derivatives(value, {equation: recorded.passed * hazard}, second)
+    against = -recorded.passed
+    value, slope, curvature = log_tail(NORMAL, against * predictors[equation], hessian)
+    return Derivatives(value, {equation: against * slope}, {(equation, equation): curvature} if hessian else {})
 
 
 def mills_regression(predictors: Predictors, recorded: Outcome, hessian: bool) -> Derivatives:

@@ -8,6 +8,7 @@ from latentreg.fitting.model import Model
 from latentreg.fitting.specification import Specification
 from latentreg.fitting.truncation import with_truncation
 from latentreg.fitting.wording import BRACKETED
+from latentreg.models.grouping import with_any_random_effects
 from latentreg.sample.brackets import Brackets, given_brackets
 from latentreg.sample.recording import Intervals
 
@@ -37,11 +38,7 @@ class IntervalRegression(CensoredLocation):
     @classmethod
     def specified(cls, spec: Specification) -> Model:
         encoder = spec.encoder(with_truncation(interval_rule(spec), spec))
-        if not spec.sampling.groupings:
-            return cls(encoder, spec.family)
-        from latentreg.models.mixed import with_random_effects
-
-        return with_random_effects(cls, encoder, spec)
+        return with_any_random_effects(cls, encoder, spec)
 
     def facts(self) -> dict[str, str]:
         rule = self.encoder.rule

@@ -7,6 +7,7 @@ from latentreg.fitting.model import Model
 from latentreg.fitting.specification import Specification
 from latentreg.fitting.truncation import with_truncation
 from latentreg.fitting.wording import CENSORED
+from latentreg.models.grouping import with_any_random_effects
 
 
 @dataclass(frozen=True)
@@ -19,8 +20,4 @@ class Tobit(CensoredLocation):
     @classmethod
     def specified(cls, spec: Specification) -> Model:
         encoder = spec.encoder(with_truncation(spec.censoring, spec))
-        if not spec.sampling.groupings:
-            return cls(encoder, spec.family)
-        from latentreg.models.mixed import with_random_effects
-
-        return with_random_effects(cls, encoder, spec)
+        return with_any_random_effects(cls, encoder, spec)

@@ -27,7 +27,7 @@ def times(matrices: Array, vectors: Array) -> Array:
 
 
 def in_each_row(values: Array, places: Array) -> Array:
-    """`take_along_axis` on the second of two axes, in a third of its time."""
+    """`take_along_axis` on the second of two axes, without its overhead."""
     return np.asarray(values.take(places + values.shape[1] * np.arange(len(values))[:, None]))
 
 
